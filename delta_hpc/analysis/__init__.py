@@ -1,0 +1,1 @@
+"""Scores, null tests, interpretation, figures and the report."""

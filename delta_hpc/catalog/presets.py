@@ -1,0 +1,1 @@
+def check_properties(config): pass

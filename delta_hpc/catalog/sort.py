@@ -1,0 +1,198 @@
+"""From cleaned parts to the store: an out-of-core sort along the Hilbert curve."""
+
+import hashlib
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from delta_hpc.catalog import ids, match, runs, store
+from delta_hpc.catalog.columns import chunk_bounds
+from delta_hpc.catalog.parts import Parts
+from delta_hpc.catalog.scan import PIECE_SHIFT
+from delta_hpc.cluster.tasks import Pool
+from delta_hpc.errors import InputError
+from delta_hpc.geometry.cells import Cells
+from delta_hpc.geometry.curve import hilbert_keys
+from delta_hpc.geometry.distances import comoving_distance
+from delta_hpc.geometry.space import Space, unit_vectors
+
+MAX_PILE = 1_000_000
+CELL_SAMPLE = 2**16
+MOST_CELLS = 2**14
+_BUCKETS_PER_TASK = 16
+
+
+@dataclass(frozen=True)
+class Sorter:
+    work: Path
+    path: Path
+    parts: Parts
+    rows: int
+    space: Space
+    corner: np.ndarray  # of a cube around all galaxies
+    side: float
+    cells: Cells
+    distances: np.ndarray | None
+    first_rows: np.ndarray  # of each piece, over all files
+    matched: list[Path]
+    properties: list[str]
+    groups: list[str]
+
+    @property
+    def _runs(self) -> list[Path]:
+        return [self.work / f"sorted-{i}.arrow" for i in range(len(self.parts))]
+
+    def _position(self, coordinates: np.ndarray) -> np.ndarray:
+        if self.distances is None:
+            return coordinates
+        ra, dec, redshift = coordinates.T
+        return unit_vectors(ra, dec) * comoving_distance(redshift, self.distances)[:, None]
+
+    def sort_part(self, part: int) -> dict[str, Any]:
+        table = self.parts.load(part)
+        if self.matched:
+            table = match.attach(table, runs.read_range(self.matched, self.parts.serials[part]))
+        if "id" in table.column_names:
+            identifiers = ids.cast(table["id"], self.parts.id_type)
+        else:
+            piece, row = np.divmod(runs.column(table, "serial"), 1 << PIECE_SHIFT)
+            identifiers = pa.array(self.first_rows[piece] + row)
+        table = runs.with_column(table, "id", identifiers)
+        if self.groups:
+            codes = pc.index_in(table["group"], pa.array(self.groups)).cast(pa.int8())
+            table = runs.with_column(table, "group", codes.combine_chunks())
+        coordinates = runs.matrix(table, "c0", "c1", "c2")
+        keys = hilbert_keys(self._position(coordinates), self.corner, self.side)
+        runs.write_sorted(self._runs[part], table.drop_columns("serial"), keys)
+        # Sampled by position, so that the order of the input cannot change the cells.
+        sample = runs.hashed(keys) <= runs.MAX_KEY * min(1, CELL_SAMPLE / self.rows)
+        return {
+            "cells": np.unique(self.cells.of(coordinates[sample])).tolist(),
+            "missing_ids": identifiers.null_count,
+        }
+
+    def _arrays(self, table: pa.Table, cells: Cells, missing_ids: bool) -> dict[str, np.ndarray]:
+        coordinates = runs.matrix(table, "c0", "c1", "c2")
+        arrays = {"position": self._position(coordinates), "cell": cells.of(coordinates)}
+        if self.space.sky:
+            arrays["coordinates"] = coordinates
+        text = self.parts.id_type == "string"
+        arrays["id"] = table["id"].fill_null("" if text else 0).to_numpy()
+        if text:
+            arrays["id"] = arrays["id"].astype(np.dtypes.StringDType())
+        if missing_ids:
+            arrays["id_missing"] = table["id"].is_null().to_numpy()
+        if self.properties:
+            arrays["properties"] = runs.matrix(table, *(f"property {p}" for p in self.properties))
+        for name in "e", "truth":
+            if f"{name}1" in table.column_names:
+                arrays[name] = runs.matrix(table, f"{name}1", f"{name}2")
+        return arrays | {n: runs.column(table, n) for n in ("weight", "group") if n in table.schema.names}
+
+    def write_chunks(self, task: tuple[int, int, int, runs.KeyRange]) -> list[dict[str, Any]]:
+        first_chunk, skip, count, keys = task
+        catalog = store.Store(self.path, writable=True)
+        table = runs.read_range(self._runs, keys)
+        tie_breaks = ["c0", "c1", "c2", *(f"property {p}" for p in self.properties), "id"]
+        order = runs.order(runs.column(table, "key"), table, tie_breaks)[skip : skip + count]
+        cells, described = Cells(**catalog.attrs["cells"]), []
+        for chunk, start in enumerate(range(0, count, catalog.chunk_rows), first_chunk):
+            rows = table.take(order[start : start + catalog.chunk_rows])
+            arrays = self._arrays(rows, cells, "id_missing" in catalog)
+            for name, values in arrays.items():
+                catalog.write_chunk(name, chunk, values)
+            described.append(_describe(chunk, arrays))
+        return described
+
+    def _tasks(self, chunk_rows: int, task_rows: int) -> list[tuple[int, int, int, runs.KeyRange]]:
+        """Whole chunks for each task, with the narrowest range of keys that holds them."""
+        starts = runs.splitters(self._runs, _BUCKETS_PER_TASK * -(-self.rows // task_rows))
+        before = np.zeros((2, len(starts)), np.int64)
+        for path in self._runs:
+            keys = runs.column(runs.read(path), "key")
+            before += [keys.searchsorted(starts), keys.searchsorted(starts, "right")]
+        if (before[1] - before[0]).max() > MAX_PILE:
+            raise InputError(
+                f"Over {MAX_PILE:,} galaxies, which is the limit, lie at one position. "
+                "It is likely a placeholder: cut it with catalog.where."
+            )
+        ends, tasks = [*(start - 1 for start in starts[1:]), runs.MAX_KEY], []
+        for row in range(0, self.rows, task_rows):
+            count = min(task_rows, self.rows - row)
+            first, last = before[0].searchsorted([row, row + count - 1], "right") - 1
+            tasks.append((row // chunk_rows, row - before[0, first], count, (starts[first], ends[last])))
+        return tasks
+
+    def run(self, pool: Pool, chunk_rows: int, batch_rows: int, attrs: dict[str, Any]) -> dict[str, Any]:
+        """Write the store. Returns what only the sorted rows can tell."""
+        found = pool.map("ordering rows", self.sort_part, range(len(self.parts)))
+        sample = np.array([cell for part in found for cell in part["cells"]], np.int64)
+        cells = self.cells.at(self.cells.finest_level(sample, min(max(self.rows // 8, 64), MOST_CELLS)))
+        missing_ids = sum(part["missing_ids"] for part in found)
+        example = self._arrays(runs.read(self._runs[0])[:0], cells, missing_ids > 0)
+        attrs = attrs | {
+            "rows": self.rows,
+            "chunk_rows": chunk_rows,
+            "space": vars(self.space),
+            "cells": vars(cells),
+            "properties": self.properties,
+            "groups": self.groups,
+        }
+        store.create(self.path, attrs, {name: (a.shape[1:], a.dtype) for name, a in example.items()})
+        tasks = self._tasks(chunk_rows, max(1, batch_rows // chunk_rows) * chunk_rows)
+        chunks = [c for task in pool.map("writing the store", self.write_chunks, tasks) for c in task]
+        catalog = store.Store(self.path, writable=True)
+        catalog.write_index("bounds", np.array([chunk["bounds"] for chunk in chunks]))
+        census = np.concatenate([np.array(chunk["census"]).T for chunk in chunks])
+        catalog.write_index("census", census)
+        count, mean, spread = _combine(np.array([chunk["moments"] for chunk in chunks]))
+        catalog.update_attrs({"property_mean": mean.tolist(), "property_spread": spread.tolist()})
+
+        def digest(*names: str) -> str:
+            sums = [[chunk["checksums"].get(name) for name in names] for chunk in chunks]
+            return hashlib.sha256(repr(sums).encode()).hexdigest()
+
+        return {
+            "with_shape": int(census[:, 3].sum()),
+            "missing_ids": missing_ids,
+            "missing_properties": dict(zip(self.properties, (self.rows - count).astype(int).tolist())),
+            "digests": {
+                "positions": digest("position"),
+                "training": digest("position", "cell", "e", "weight", "properties"),
+                "all": digest(*sorted(example)),
+            },
+        }
+
+
+def _describe(chunk: int, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    """`census` has the chunk, cell, galaxies, shapes and shape weight of each occupied cell."""
+    cells, inverse, galaxies = np.unique(arrays["cell"], return_inverse=True, return_counts=True)
+    weight = arrays.get("weight", np.zeros(len(inverse)))
+    shapes, weights = np.bincount(inverse, weight > 0), np.bincount(inverse, weight)
+    moments = []
+    for values in arrays.get("properties", np.empty((0, 0))).T:
+        known = values[np.isfinite(values)].astype(np.float64)
+        moments.append([len(known), known.mean(), known.var()] if len(known) else [0, 0, 0])
+    return {
+        "bounds": chunk_bounds(arrays["position"]).tolist(),
+        "census": np.array([np.full(len(cells), chunk), cells, galaxies, shapes, weights]).tolist(),
+        "moments": moments,
+        "checksums": {
+            name: zlib.crc32("\0".join(a.tolist()).encode() if a.dtype.kind == "T" else a.tobytes())
+            for name, a in arrays.items()
+        },
+    }
+
+
+def _combine(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each property's count, mean and spread from each chunk's count, mean and variance."""
+    counts, means, variances = moments.reshape(len(moments), -1, 3).transpose(2, 0, 1)
+    shares = counts / np.maximum(counts.sum(0), 1)
+    mean = (shares * means).sum(0)
+    spread = np.sqrt((shares * (variances + (means - mean) ** 2)).sum(0))
+    return counts.sum(0), mean, np.where(spread > 1e-7 * np.abs(mean), spread, 1.0)

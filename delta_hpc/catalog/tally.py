@@ -1,0 +1,47 @@
+"""Counts and ranges gathered from each batch, and judged once all files are read."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+@dataclass
+class Tally:
+    counts: Counter[str] = field(default_factory=Counter)
+    ranges: dict[str, list[float]] = field(default_factory=dict)
+    labels: dict[str, list[str]] = field(default_factory=dict)
+
+    def count(self, name: str, rows: np.ndarray | int) -> None:
+        self.counts[name] += rows if isinstance(rows, int) else int(np.count_nonzero(rows))
+
+    def observe(self, name: str, values: np.ndarray) -> None:
+        """Count the finite values, and widen their range."""
+        values = values[np.isfinite(values)]
+        if len(values):
+            self.counts[name] += len(values)
+            self._widen(name, float(values.min()), float(values.max()))
+
+    def note(self, name: str, labels: list[str]) -> None:
+        self.labels[name] = sorted({*self.labels.get(name, []), *labels})
+
+    def _widen(self, name: str, low: float, high: float) -> None:
+        known = self.ranges.get(name, [low, high])
+        self.ranges[name] = [min(low, known[0]), max(high, known[1])]
+
+    def add(self, other: dict[str, Any]) -> None:
+        """Merge in `vars` of another tally."""
+        self.counts.update(other["counts"])
+        for name, (low, high) in other["ranges"].items():
+            self._widen(name, low, high)
+        for name, labels in other["labels"].items():
+            self.note(name, labels)
+
+    def under(self, prefix: str) -> dict[str, int]:
+        """The non-zero counts whose names start with `prefix`."""
+        return {
+            name.removeprefix(prefix): count
+            for name, count in self.counts.items()
+            if name.startswith(prefix) and count
+        }

@@ -1,0 +1,1 @@
+"""Distances, local sky frames, spin-2 conventions and sky cells."""

@@ -1,0 +1,1 @@
+"""Neighbour search, wide quadrupoles, folds, and tiles with halos."""

@@ -1,0 +1,100 @@
+"""Wide quadrupoles: the tidal field beyond the k nearest neighbours.
+
+For each galaxy and shell s: the count sum_j t_s(r), and the quadrupole
+sum_j t_s(r) (dx + i dy)² / r², on the galaxy's own sky axes. t_s is a tent, linear in r², that
+rises from one knot to the next and falls to the one after. With sharp edges instead, rounding
+could move a pair between shells, and the prediction would jump.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numba import njit
+
+from delta_hpc.catalog.columns import Columns, chunk_bounds
+from delta_hpc.geometry.space import NO_SHEAR, Shear
+from delta_hpc.graph.margins import gather
+from delta_hpc.ops import numba_shells
+
+KNOTS = np.array([0.0, 1, 2, 4, 7, 12, 20, 30, 40])  # Mpc/h
+SHELLS = len(KNOTS) - 2
+CELLS_TO_REACH = 2
+COLUMNS = (2 * CELLS_TO_REACH + 1) ** 2
+# A cell with more galaxies is summed in this many clumps, so a pile-up costs linear time.
+MOST_PER_CELL = 8192
+
+# (targets [n, 3], axes [n or 1, 3, 3], target_starts [cells + 1], sources [m, 4] with a weight,
+#  spans [cells, COLUMNS, 2] of sources, squared knots) -> [n, 3, shells]
+ShellKernel = Callable[..., np.ndarray]
+
+
+@njit(cache=True, nogil=True)
+def _spans(cells: np.ndarray, source_cells: np.ndarray, row: int, plane: int) -> np.ndarray:
+    """For each target cell, the run of sorted sources in each column of cells around it."""
+    spans = np.empty((len(cells), COLUMNS, 2), np.int64)
+    side = 2 * CELLS_TO_REACH + 1
+    for column in range(COLUMNS):
+        shift = (column // side - CELLS_TO_REACH) * plane + (column % side - CELLS_TO_REACH) * row
+        for end, along in enumerate((-CELLS_TO_REACH, CELLS_TO_REACH + 1)):
+            at = 0
+            for c, cell in enumerate(cells):
+                while at < len(source_cells) and source_cells[at] < cell + shift + along:
+                    at += 1
+                spans[c, column, end] = at
+    return spans
+
+
+def _starts(sorted_cells: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.diff(sorted_cells, prepend=-1, append=-1))
+
+
+def _clumped(points: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Points with a weight: one each, but in crowded cells the centres of runs of them."""
+    starts = _starts(cells)
+    counts = np.diff(starts)
+    if counts.max() <= MOST_PER_CELL:
+        return np.column_stack([points, np.ones(len(points))]), cells
+    place = np.arange(len(cells)) - np.repeat(starts[:-1], counts)
+    first = np.flatnonzero(place % np.repeat(-(-counts // MOST_PER_CELL), counts) == 0)
+    weight = np.diff(first, append=len(cells))
+    return np.column_stack([np.add.reduceat(points, first) / weight[:, None], weight]), cells[first]
+
+
+def wide_quadrupoles(
+    catalog: Columns,
+    rows: np.ndarray,
+    max_distance: float | None,
+    shear: Shear = NO_SHEAR,
+    kernel: ShellKernel = numba_shells.shell_sums,
+) -> np.ndarray:
+    """[n, 3, SHELLS]: counts, and both parts of the quadrupoles.
+
+    A shell that reaches past `max_distance`, or half a periodic box, stays 0.
+    """
+    out = np.zeros((len(rows), 3, SHELLS), np.float32)
+    knots = KNOTS[KNOTS <= min(max_distance or np.inf, catalog.space.period / 2 or np.inf)]  # noqa: SIM300
+    if len(knots) < 3 or len(rows) == 0:
+        return out
+    reach = knots[-1] / (1 - np.hypot(*shear))
+    cell_size, position = reach / CELLS_TO_REACH, catalog.take("position", rows)
+    low, high = chunk_bounds(position) + reach * np.array([[-1], [1]])
+    corner = np.floor(low / cell_size).astype(np.int64) - 1
+    _, ny, nz = np.floor(high / cell_size).astype(np.int64) + 2 - corner
+
+    def by_cell(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        x, y, z = (np.floor(p / cell_size).astype(np.int64) - c for p, c in zip(points.T, corner))
+        # The row number in the low bits makes the fast, unstable sort reproducible.
+        keys = np.sort(((x * ny + y) * nz + z) * len(points) + np.arange(len(points)))
+        cells, order = np.divmod(keys, len(points))
+        return order, cells
+
+    order, cells = by_cell(position)
+    targets, starts = position.take(order, axis=0), _starts(cells)
+    axes = np.ascontiguousarray(catalog.space.axes(targets, shear), np.float32)
+    for sources in gather(catalog, low, high):
+        source_order, source_cells = by_cell(sources.image)
+        points, source_cells = _clumped(sources.image.take(source_order, axis=0), source_cells)
+        spans = _spans(cells[starts[:-1]], source_cells, nz, ny * nz)
+        sums = kernel(targets, axes, starts, points, spans, (knots**2).astype(np.float32))
+        out[order, :, : len(knots) - 2] += sums
+    return out

@@ -1,0 +1,15 @@
+"""Random-looking numbers that depend on a value alone, never on a rank or an order."""
+
+from typing import Any
+
+_MASK = 2**31 - 1
+
+
+def scramble(values: Any, *salts: int) -> Any:
+    """31 well-mixed bits for each int64 in a NumPy array or a torch tensor."""
+    state = (values ^ (values >> 31)) & _MASK
+    for salt in (*salts, 0x2545F491):
+        state = state ^ (salt * 0x9E3779B1 & _MASK)
+        for multiplier in (0x7FEB352D, 0x046CA68B):
+            state = ((state ^ (state >> 15)) * multiplier) & _MASK
+    return state ^ (state >> 16)

@@ -1,0 +1,1 @@
+"""Catalogs with known alignments."""

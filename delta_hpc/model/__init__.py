@@ -1,0 +1,1 @@
+"""The two networks and the von Mises distribution."""

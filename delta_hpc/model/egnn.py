@@ -1,0 +1,99 @@
+"""The message passing that both models share, written once over the fused operations.
+
+Dimensions: n owned rows, k neighbours, C channels, F edge inputs.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch_geometric.data import Data
+
+from delta_hpc.ops.interface import Ops
+
+PROPERTY_LIMIT_SIGMA = 6.0
+
+
+class Layer(NamedTuple):
+    edge: Tensor  # [2C + F + 1, C]: the edge MLP's first layer, on (h_i, h_j, E_ij)
+    hidden: Tensor  # the node MLP's first layer, on h_i, s_i and any extra inputs
+    update: Tensor  # [C + 1, C]: its second layer
+
+
+def linear(inputs: int, outputs: int, gain: float = 1.0, *, bias: bool = True) -> nn.Parameter:
+    """[inputs + 1, outputs] with the bias last, drawn as `torch.nn.Linear` draws it."""
+    bound = gain / inputs**0.5
+    return nn.Parameter(torch.empty(inputs + bias, outputs).uniform_(-bound, bound))
+
+
+def _project(ops: Ops, h: Tensor, edge: Tensor) -> tuple[Tensor, Tensor]:
+    """Split the edge layer into the per-node products a | b, and the weight W of the edge inputs."""
+    width = h.shape[1]
+    own, other, per_edge, bias = edge.split([width, width, len(edge) - 2 * width - 1, 1])
+    weight = torch.cat([torch.cat([own, bias]), pad(other, (0, 0, 0, 1))], dim=1)
+    return ops.dense([h], weight, len(h)), per_edge
+
+
+def pass_messages(
+    ops: Ops,
+    tile: Data,
+    embedding: Tensor,
+    layers: Sequence[Layer],
+    readout: tuple[Tensor, Tensor],
+    extra: Sequence[Tensor] = (),
+) -> tuple[Tensor, Tensor]:
+    """Node states [>= n, C] and spin-2 sums [2, n, C]. Each layer computes only the rows it must."""
+    h = ops.dense([tile.x], embedding, tile.sizes[-1])
+    for layer, rows in zip(layers, tile.sizes[-2::-1]):
+        ab, per_edge = _project(ops, h, layer.edge)
+        sums = ops.neighbour_sum(ab, tile.edges, per_edge, rows)
+        hidden = ops.dense([h, sums, *extra], layer.hidden, rows, relu=True)
+        h = ops.dense([hidden], layer.update, rows, residual=h)
+    ab, per_edge = _project(ops, h, readout[0])
+    return h, ops.spin2_sum(ab, tile.edges, per_edge, readout[1], tile.spin2)
+
+
+def mix(ops: Ops, vectors: Sequence[Tensor], weight: Tensor) -> Tensor:
+    """[2, n, C]: real combinations of spin-2 vectors. A bias would break the symmetry."""
+    rows = vectors[0].shape[1]
+    mixed = ops.dense([v.flatten(0, 1) for v in vectors], weight, 2 * rows)
+    return mixed.view(2, rows, weight.shape[1])
+
+
+class Network(nn.Module):
+    """From a tile to each owned galaxy's natural parameter eta = kappa exp(2i phi), as [2, n]."""
+
+    property_mean: Tensor
+    property_spread: Tensor
+
+    def __init__(self, ops: Ops, width: int, mean: Sequence[float], spread: Sequence[float]) -> None:
+        super().__init__()
+        self.ops = ops
+        self.register_buffer("property_mean", torch.tensor(mean, dtype=torch.float32))
+        self.register_buffer("property_spread", torch.tensor(spread, dtype=torch.float32))
+        self.embedding = linear(max(1, len(mean)), width)
+
+    def prepare(self, tile: Data) -> Data:
+        """The inputs that do not depend on the weights, from a tile of `cut_tile`, which it uses up."""
+        like = self.embedding
+        tile = tile.to(like.device)
+        tile.apply(lambda t: t.to(like.dtype) if t.is_floating_point() else t)
+        if len(self.property_mean):
+            scaled = (tile.properties - self.property_mean) / self.property_spread
+            x = scaled.nan_to_num(0).clamp(-PROPERTY_LIMIT_SIGMA, PROPERTY_LIMIT_SIGMA)
+        else:
+            x = like.new_ones(tile.sizes[-1], 1)
+        edge_inputs, rest = self.inputs(tile)
+        edges = self.ops.edges(tile.neighbours, edge_inputs, len(x))
+        rows = tile.rows[: tile.sizes[0]]
+        return Data(x=x, num_nodes=len(x), sizes=tile.sizes, rows=rows, edges=edges, **rest)
+
+    def inputs(self, tile: Data) -> tuple[Tensor, dict[str, Any]]:
+        """The edge inputs [m, k, F], and the model's other tensors, `spin2` among them."""
+        raise NotImplementedError
+
+    def latent(self, tile: Data) -> tuple[Tensor, Tensor]:
+        """Node states [>= n, C] and latent spin-2 vectors [2, n, C]."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""The fused operations: plain (PyG), cpu (Numba) and cuda (Triton)."""

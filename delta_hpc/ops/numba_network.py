@@ -1,0 +1,312 @@
+"""Numba kernels of the fused operations. `plain.py` defines what they compute.
+
+Arrays are C-contiguous float32, and every width is a multiple of 16. Work goes in blocks that
+stay in the L1 cache. Gradients of weights are summed within a block first, which keeps their
+rounding error small.
+"""
+
+import numpy as np
+from numba import njit
+
+from delta_hpc.ops.simd import (
+    BLOCK_ROWS,
+    LANES,
+    Lanes,
+    Pointer,
+    add_outer,
+    add_to,
+    inline,
+    kernel,
+    load,
+    pointer,
+    relu,
+    shift,
+    splat,
+    store,
+    where_positive,
+    zero_rows,
+)
+
+Array = np.ndarray
+DENSE_ROWS = 64
+EDGE_ROWS = 8
+
+
+@inline
+def _product_rows(
+    sums: Lanes, out: Pointer, a: Pointer, a_row: int, a_step: int, b: Pointer, width: int, n: int
+) -> None:
+    for step in range(n):
+        sums = add_outer(sums, shift(a, step * a_step), a_row, load(b, step * width))
+    for r in range(len(sums)):
+        add_to(out, r * width, sums[r])
+
+
+@njit(error_model="numpy")
+def _add_product(
+    out: Pointer, rows: int, width: int, a: Pointer, a_row: int, a_step: int, b: Pointer, n: int
+) -> None:
+    """out[rows, width] += a[rows, n] b[n, width]. Swapping a's strides transposes it."""
+    whole = rows - rows % BLOCK_ROWS
+    for c in range(0, width, LANES):
+        right = shift(b, c)
+        for r in range(0, whole, BLOCK_ROWS):
+            to, left = shift(out, r * width + c), shift(a, r * a_row)
+            _product_rows(zero_rows(BLOCK_ROWS), to, left, a_row, a_step, right, width, n)
+        for r in range(whole, rows):
+            to, left = shift(out, r * width + c), shift(a, r * a_row)
+            _product_rows(zero_rows(1), to, left, a_row, a_step, right, width, n)
+
+
+@inline
+def _fill_rows(out: Pointer, rows: int, width: int, row: Pointer) -> None:
+    for c in range(0, width, LANES):
+        value = load(row, c)
+        for r in range(rows):
+            store(out, r * width + c, value)
+
+
+@inline
+def _add_column_sums(out: Pointer, values: Pointer, rows: int, width: int) -> None:
+    for c in range(0, width, LANES):
+        column = splat(0)
+        for r in range(rows):
+            column += load(values, r * width + c)
+        add_to(out, c, column)
+
+
+@inline
+def _clear(out: Pointer, size: int) -> None:
+    for at in range(0, size, LANES):
+        store(out, at, splat(0))
+
+
+@kernel
+def dense_forward(
+    inputs: tuple[Array, ...], weight: Array, residual: Array, rectify: bool, out: Array
+) -> None:
+    width = out.shape[1]
+    depth = 0
+    for x in inputs:
+        depth += x.shape[1]
+    for first in range(0, len(out), DENSE_ROWS):
+        rows = min(DENSE_ROWS, len(out) - first)
+        y, w = shift(pointer(out), first * width), pointer(weight)
+        if len(weight) > depth:
+            _fill_rows(y, rows, width, shift(w, depth * width))
+        else:
+            _clear(y, rows * width)
+        for x in inputs:
+            n = x.shape[1]
+            if n:
+                _add_product(y, rows, width, shift(pointer(x), first * n), n, 1, w, n)
+                w = shift(w, n * width)
+        if rectify:
+            for at in range(0, rows * width, LANES):
+                store(y, at, relu(load(y, at)))
+        if len(residual):
+            for at in range(0, rows * width, LANES):
+                add_to(y, at, load(pointer(residual), first * width + at))
+
+
+@kernel
+def dense_backward(
+    inputs: tuple[Array, ...],
+    transposed: Array,
+    rectified: Array,
+    d_out: Array,
+    d_inputs: tuple[Array, ...],
+    d_weight: Array,
+    scratch: Array,
+) -> None:
+    """`transposed` holds each input's block of the weight, transposed, one after the other."""
+    width = d_out.shape[1]
+    for first in range(0, len(d_out), DENSE_ROWS):
+        rows = min(DENSE_ROWS, len(d_out) - first)
+        g = shift(pointer(d_out), first * width)
+        if len(rectified):
+            for at in range(0, rows * width, LANES):
+                y = load(pointer(rectified), first * width + at)
+                store(pointer(scratch), at, where_positive(y, load(g, at)))
+            g = pointer(scratch)
+        depth = 0
+        for i in range(len(inputs)):
+            n = inputs[i].shape[1]
+            x = shift(pointer(inputs[i]), first * n)
+            _add_product(shift(pointer(d_weight), depth * width), n, width, x, 1, n, g, rows)
+            if len(d_inputs[i]):
+                dx, w = shift(pointer(d_inputs[i]), first * n), pointer(transposed)
+                _clear(dx, rows * n)
+                _add_product(dx, rows, n, g, width, 1, shift(w, depth * width), width)
+            depth += n
+        if len(d_weight) > depth:
+            _add_column_sums(shift(pointer(d_weight), depth * width), g, rows, width)
+
+
+# Edges have one input or three. One input is read three times, with stride 0, against a
+# weight padded with zeros, so that one compiled kernel serves both models.
+
+
+@inline
+def _weight_rows(weight: Array, c: int) -> tuple[Lanes, Lanes, Lanes]:
+    w, width = pointer(weight), weight.shape[1]
+    return load(w, c), load(w, width + c), load(w, 2 * width + c)
+
+
+@inline
+def _message(a: Lanes, b: Lanes, edge: Pointer, stride: int, w: Lanes) -> Lanes:
+    """a_i + b_j + E_ij W."""
+    first, second, third = splat(edge[0]), splat(edge[stride]), splat(edge[2 * stride])
+    return a + b + first * w[0] + second * w[1] + third * w[2]
+
+
+@kernel
+def neighbour_sum_forward(ab: Array, table: Array, inputs: Array, weight: Array, out: Array) -> None:
+    k, width, n_inputs = table.shape[1], weight.shape[1], inputs.shape[2]
+    senders, edges, stride = pointer(table), pointer(inputs), n_inputs // 3
+    for c in range(0, width, LANES):
+        w = _weight_rows(weight, c)
+        a, b = shift(pointer(ab), c), shift(pointer(ab), width + c)
+        for i in range(len(out)):
+            a_i, s = load(a, 2 * width * i), splat(0)
+            for e in range(i * k, i * k + k):
+                if senders[e] >= 0:
+                    b_j = load(b, 2 * width * senders[e])
+                    s += relu(_message(a_i, b_j, shift(edges, e * n_inputs), stride, w))
+            store(pointer(out), i * width + c, s)
+
+
+@kernel
+def neighbour_sum_backward(
+    ab: Array, table: Array, inputs: Array, weight: Array, d_out: Array, d_ab: Array, d_w: Array
+) -> None:
+    k, width, n_inputs = table.shape[1], weight.shape[1], inputs.shape[2]
+    senders, edges, stride = pointer(table), pointer(inputs), n_inputs // 3
+    for c in range(0, width, LANES):
+        w = _weight_rows(weight, c)
+        a, b = shift(pointer(ab), c), shift(pointer(ab), width + c)
+        d_a, d_b = shift(pointer(d_ab), c), shift(pointer(d_ab), width + c)
+        for first in range(0, len(d_out), DENSE_ROWS):
+            d_rows = zero_rows(3)
+            for i in range(first, min(first + DENSE_ROWS, len(d_out))):
+                a_i, g, d_a_i = load(a, 2 * width * i), load(pointer(d_out), i * width + c), splat(0)
+                for e in range(i * k, i * k + k):
+                    if senders[e] >= 0:
+                        at, edge = 2 * width * senders[e], shift(edges, e * n_inputs)
+                        d = where_positive(_message(a_i, load(b, at), edge, stride, w), g)
+                        d_a_i += d
+                        add_to(d_b, at, d)
+                        d_rows = add_outer(d_rows, edge, stride, d)
+                store(d_a, 2 * width * i, d_a_i)
+            for f in range(3):
+                add_to(pointer(d_w), f * width + c, d_rows[f])
+
+
+@inline
+def _edge_layers(
+    ab: Array, table: Array, inputs: Array, weight: Array, v: Array, first: int, last: int, work: Array
+) -> int:
+    """Both layers on the valid edges of rows first..last, packed. Returns their number.
+
+    work[0] gets relu(a_i + b_j + E_ij W), and work[1] the second layer before its ReLU.
+    """
+    k, width, n_inputs = table.shape[1], weight.shape[1], inputs.shape[2]
+    senders, edges, stride = pointer(table), pointer(inputs), n_inputs // 3
+    hidden, second = pointer(work), shift(pointer(work), work.shape[1])
+    n = 0
+    for c in range(0, width, LANES):
+        w, bias = _weight_rows(weight, c), load(pointer(v), width * width + c)
+        a, b = shift(pointer(ab), c), shift(pointer(ab), width + c)
+        n = 0
+        for i in range(first, last):
+            a_i = load(a, 2 * width * i)
+            for e in range(i * k, i * k + k):
+                if senders[e] >= 0:
+                    b_j, edge = load(b, 2 * width * senders[e]), shift(edges, e * n_inputs)
+                    store(hidden, n * width + c, relu(_message(a_i, b_j, edge, stride, w)))
+                    store(second, n * width + c, bias)
+                    n += 1
+    _add_product(second, n, width, hidden, width, 1, pointer(v), width)
+    return n
+
+
+@kernel
+def spin2_sum_forward(
+    ab: Array,
+    table: Array,
+    inputs: Array,
+    weight: Array,
+    v: Array,
+    spin2: Array,
+    out: Array,
+    work: Array,
+) -> None:
+    k, rows, width = table.shape[1], out.shape[1], out.shape[2]
+    senders, u, second = pointer(table), pointer(spin2), shift(pointer(work), work.shape[1])
+    for first in range(0, rows, EDGE_ROWS):
+        last = min(first + EDGE_ROWS, rows)
+        _edge_layers(ab, table, inputs, weight, v, first, last, work)
+        for c in range(0, width, LANES):
+            at = c
+            for i in range(first, last):
+                z = zero_rows(2)
+                for e in range(i * k, i * k + k):
+                    if senders[e] >= 0:
+                        z = add_outer(z, shift(u, 2 * e), 1, relu(load(second, at)))
+                        at += width
+                store(pointer(out), i * width + c, z[0])
+                store(pointer(out), (rows + i) * width + c, z[1])
+
+
+@kernel
+def spin2_sum_backward(
+    ab: Array,
+    table: Array,
+    inputs: Array,
+    weight: Array,
+    v: Array,
+    v_transposed: Array,
+    spin2: Array,
+    d_out: Array,
+    d_ab: Array,
+    d_w: Array,
+    d_v: Array,
+    work: Array,
+) -> None:
+    k, rows, width, n_inputs = table.shape[1], d_out.shape[1], d_out.shape[2], inputs.shape[2]
+    senders, edges, stride = pointer(table), pointer(inputs), n_inputs // 3
+    u, g, hidden = pointer(spin2), pointer(d_out), pointer(work)
+    second, d_hidden = shift(hidden, work.shape[1]), shift(hidden, 2 * work.shape[1])
+    for first in range(0, rows, EDGE_ROWS):
+        last = min(first + EDGE_ROWS, rows)
+        n = _edge_layers(ab, table, inputs, weight, v, first, last, work)
+        for c in range(0, width, LANES):  # `second` becomes its own gradient
+            at, d_bias = c, splat(0)
+            for i in range(first, last):
+                g1, g2 = load(g, i * width + c), load(g, (rows + i) * width + c)
+                for e in range(i * k, i * k + k):
+                    if senders[e] >= 0:
+                        d = g1 * splat(u[2 * e]) + g2 * splat(u[2 * e + 1])
+                        d = where_positive(load(second, at), d)
+                        store(second, at, d)
+                        store(d_hidden, at, splat(0))
+                        d_bias += d
+                        at += width
+            add_to(pointer(d_v), width * width + c, d_bias)
+        _add_product(pointer(d_v), width, width, hidden, 1, width, second, n)
+        _add_product(d_hidden, n, width, second, width, 1, pointer(v_transposed), width)
+        for c in range(0, width, LANES):
+            d_a, d_b = shift(pointer(d_ab), c), shift(pointer(d_ab), width + c)
+            at, d_rows = c, zero_rows(3)
+            for i in range(first, last):
+                d_a_i = splat(0)
+                for e in range(i * k, i * k + k):
+                    if senders[e] >= 0:
+                        d = where_positive(load(hidden, at), load(d_hidden, at))
+                        d_a_i += d
+                        add_to(d_b, 2 * width * senders[e], d)
+                        d_rows = add_outer(d_rows, shift(edges, e * n_inputs), stride, d)
+                        at += width
+                store(d_a, 2 * width * i, d_a_i)
+            for f in range(3):
+                add_to(pointer(d_w), f * width + c, d_rows[f])

@@ -1,0 +1,173 @@
+"""A 16-lane float32 type for Numba. LLVM lowers it to AVX-512, AVX2 or NEON.
+
+Memory is reached through raw pointers, so nothing here checks a bound.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import config, njit, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# Rows of a matrix product held in registers. Narrower registers need two or four for each row.
+BLOCK_ROWS = 8 if "+avx512f" in _FEATURES else 4
+
+Lanes = Any
+Pointer = Any
+
+kernel = njit(cache=True, nogil=True, error_model="numpy")
+inline = njit(forceinline=True, error_model="numpy")
+
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_ZERO = ir.Constant(_VECTOR, None)
+_FUSABLE = ("contract",)
+
+
+class _LanesType(types.Type):
+    pass
+
+
+_lanes = _LanesType("lanes")
+
+
+@register_model(_LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+def _emit(build: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda context, builder, signature, args: build(builder, *args)
+
+
+def _address(builder: Any, pointer: Any, at: Any) -> Any:
+    return builder.bitcast(builder.gep(pointer, [at]), _VECTOR.as_pointer())
+
+
+def _splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(_ZERO, value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, _ZERO, ir.VectorType(ir.IntType(32), LANES)(None))
+
+
+@intrinsic
+def pointer(_: Any, array: Any) -> Any:
+    """The start of a C-contiguous array, which the caller must keep alive."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.make_array(array)(context, builder, args[0]).data
+
+    return (types.CPointer(array.dtype)(array), build) if array.layout == "C" else None
+
+
+@intrinsic
+def shift(_: Any, start: Any, by: Any) -> Any:
+    return start(start, types.intp), _emit(lambda b, p, at: b.gep(p, [at]))
+
+
+@intrinsic
+def load(_: Any, start: Any, at: Any) -> Any:
+    def build(builder: Any, p: Any, at: Any) -> Any:
+        return builder.load(_address(builder, p, at), align=4, typ=_VECTOR)
+
+    return _lanes(start, types.intp), _emit(build)
+
+
+@intrinsic
+def store(_: Any, start: Any, at: Any, value: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[2], _address(builder, args[0], args[1]), align=4)
+        return context.get_dummy_value()
+
+    return types.none(start, types.intp, _lanes), build
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    return _lanes(types.float32), _emit(_splat)
+
+
+@intrinsic
+def where_positive(_: Any, test: Any, value: Any) -> Any:
+    """`value` where `test` > 0, else 0: the gradient of a ReLU."""
+    return _lanes(_lanes, _lanes), _emit(
+        lambda b, t, v: b.select(b.fcmp_ordered(">", t, _ZERO), v, _ZERO)
+    )
+
+
+@intrinsic
+def relu(_: Any, value: Any) -> Any:
+    """Passes NaN on, as torch does."""
+    return _lanes(_lanes), _emit(lambda b, v: b.select(b.fcmp_ordered("<", v, _ZERO), _ZERO, v))
+
+
+@intrinsic
+def minimum(_: Any, x: Any, y: Any) -> Any:
+    return _lanes(_lanes, _lanes), _emit(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
+
+
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    def build(builder: Any, vector: Any) -> Any:
+        scalar = ir.FloatType()
+        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
+        reduce = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(scalar, [scalar, _VECTOR]), name
+        )
+        return builder.call(reduce, [scalar(0), vector], fastmath=("reassoc",))
+
+    return types.float32(_lanes), _emit(build)
+
+
+@intrinsic(prefer_literal=True)
+def zero_rows(_: Any, count: Any) -> Any:
+    """A tuple of `count` zero vectors, which stay in registers."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    n = count.literal_value
+    return types.UniTuple(_lanes, n)(count), _emit(lambda b, _: ir.ArrayType(_VECTOR, n)(None))
+
+
+@intrinsic
+def add_outer(_: Any, rows: Any, start: Any, stride: Any, vector: Any) -> Any:
+    """rows[r] + start[r * stride] * vector, for each r."""
+
+    def build(builder: Any, sums: Any, p: Any, stride: Any, vector: Any) -> Any:
+        for r in range(len(rows)):
+            scale = builder.load(builder.gep(p, [builder.mul(stride, stride.type(r))]))
+            term = builder.fmul(_splat(builder, scale), vector, flags=_FUSABLE)
+            row = builder.fadd(builder.extract_value(sums, r), term, flags=_FUSABLE)
+            sums = builder.insert_value(sums, row, r)
+        return sums
+
+    return rows(rows, start, types.intp, _lanes), _emit(build)
+
+
+def _define(operators: tuple[Any, ...], instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, x: Any, y: Any) -> Any:
+        return _lanes(_lanes, _lanes), _emit(
+            lambda b, x, y: getattr(b, instruction)(x, y, flags=_FUSABLE)
+        )
+
+    def choose(x, y):  # noqa: ANN001, ANN202  (Numba compares the two signatures)
+        return (lambda x, y: apply(x, y)) if x == y == _lanes else None
+
+    for symbol in operators:
+        overload(symbol)(choose)
+
+
+_define((operator.add, operator.iadd), "fadd")
+_define((operator.sub,), "fsub")
+_define((operator.mul,), "fmul")
+_define((operator.truediv,), "fdiv")
+
+
+@inline
+def add_to(start: Pointer, at: int, value: Lanes) -> None:
+    store(start, at, load(start, at) + value)
