@@ -1,5 +1,7 @@
-"""Random-looking numbers that depend on a value alone, never on a rank or an order."""
+"""Hashes: they depend on a value alone, never on a rank or an order."""
 
+import hashlib
+import json
 from typing import Any
 
 _MASK = 2**31 - 1
@@ -13,3 +15,7 @@ def scramble(values: Any, *salts: int) -> Any:
         for multiplier in (0x7FEB352D, 0x046CA68B):
             state = ((state ^ (state >> 15)) * multiplier) & _MASK
     return state ^ (state >> 16)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -25,10 +25,13 @@ from delta_hpc.geometry.cells import Cells
 from delta_hpc.geometry.distances import distance_table
 from delta_hpc.geometry.space import Space
 
-STORE = "store.zarr"
 BATCH_ROWS = 2**19
-TASK_BYTES = 4 * 10**8  # what a task needs at the most, with a few properties
 MAX_GALAXIES = 2_000_000_000  # row numbers are 32-bit
+
+
+def task_bytes(config: Config) -> int:
+    """What one task needs at the most."""
+    return BATCH_ROWS * (700 + 40 * len(config.properties))
 
 
 def _read(work: Path, job: Job) -> dict[str, Any]:
@@ -76,19 +79,19 @@ def _geometry(config: Config, tally: Tally) -> dict[str, Any]:
 
 def ingest(
     config: Config,
-    folder: Path,
+    path: Path,
     pool: Pool,
     chunk_rows: int = CHUNK_ROWS,
     batch_rows: int = BATCH_ROWS,
 ) -> dict[str, Any]:
-    """Write the store into `folder`, and return the counts of what was read, dropped and kept."""
+    """Write the store at `path`, and return the counts of what was read, dropped and kept."""
     catalog, shapes = config.catalog, config.shapes
     check_properties(config)
     files = find_files(catalog.files, "catalog.files")
     jobs, empty_files = plan_jobs(catalog, files, batch_rows)
     shape_files = find_files(shapes.files, "shapes.files") if shapes else []
     shape_jobs = plan_jobs(shapes, shape_files, batch_rows)[0] if shapes else []
-    work = folder / "work"
+    work = path.with_name("work")
     work.mkdir(parents=True, exist_ok=True)
     pool = replace(pool, records=work)
 
@@ -118,7 +121,7 @@ def ingest(
     piece_rows = [tally.counts[f"piece {number}"] for job in jobs for number, _ in job.pieces]
     sorter = Sorter(
         work,
-        folder / STORE,
+        path,
         parts,
         rows,
         first_rows=np.cumsum([0, *piece_rows]),
@@ -135,7 +138,9 @@ def ingest(
             f"No galaxy has a usable shape in the columns {shape.columns}: "
             f"{tally.under(NO_SHAPE) or 'all matched shapes are missing or have no weight'}."
         )
-    shutil.rmtree(work)
+    # Moved away first: half of it must never be taken for finished tasks.
+    shutil.rmtree(work.with_name("spent"), ignore_errors=True)
+    shutil.rmtree(work.rename(work.with_name("spent")))
     return summary | {
         "files": len(files),
         "empty_files": empty_files,

@@ -1,6 +1,5 @@
 """From cleaned parts to the store: an out-of-core sort along the Hilbert curve."""
 
-import hashlib
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ from delta_hpc.geometry.cells import Cells
 from delta_hpc.geometry.curve import hilbert_keys
 from delta_hpc.geometry.distances import comoving_distance
 from delta_hpc.geometry.space import Space, unit_vectors
+from delta_hpc.hashing import digest
 
 MAX_PILE = 1_000_000
 CELL_SAMPLE = 2**16
@@ -153,18 +153,18 @@ class Sorter:
         count, mean, spread = _combine(np.array([chunk["moments"] for chunk in chunks]))
         catalog.update_attrs({"property_mean": mean.tolist(), "property_spread": spread.tolist()})
 
-        def digest(*names: str) -> str:
-            sums = [[chunk["checksums"].get(name) for name in names] for chunk in chunks]
-            return hashlib.sha256(repr(sums).encode()).hexdigest()
+        def content(arrays: list[str], keys: list[str]) -> str:
+            sums = [[chunk["checksums"].get(name) for name in arrays] for chunk in chunks]
+            return digest([sums, [attrs[key] for key in ("space", *keys)]])
 
         return {
             "with_shape": int(census[:, 3].sum()),
             "missing_ids": missing_ids,
             "missing_properties": dict(zip(self.properties, (self.rows - count).astype(int).tolist())),
             "digests": {
-                "positions": digest("position"),
-                "training": digest("position", "cell", "e", "weight", "properties"),
-                "all": digest(*sorted(example)),
+                "positions": content(["position"], []),
+                "training": content(["position", "e", "weight", "properties"], ["cells", "shape", "properties"]),
+                "all": content(sorted(example), ["shape", "groups"]),
             },
         }
 

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from delta_hpc.cluster import resources
-from delta_hpc.errors import DeltaError, InputError, Interrupted
+from delta_hpc.errors import DeltaError, InputError, Interrupted, explained
 
 # Ranks may wait through another's whole stage. A dead peer shows at once, as a closed connection.
 WAIT = timedelta(hours=48)
@@ -97,13 +97,16 @@ class World:
         """A block without collectives. If a `DeltaError` ends it on one rank, it does on all."""
         failure = None
         try:
-            yield
+            with explained():
+                yield
         except DeltaError as error:
             if self.size == 1:
                 raise
             failure = error.exit_status, str(error)
         for status, message in filter(None, self.gather(failure)):
-            raise error_for(status, message)
+            agreed = error_for(status, message)
+            agreed.on_all_ranks = True
+            raise agreed
 
     def once(self, work: Callable[[], Result]) -> Result:
         """Run `work` on the first rank, and give its JSON result to all."""
@@ -142,8 +145,6 @@ def _mpi_store(launch: Launch) -> Any:
         address[:] = f"{socket.gethostname()} {store.port}".encode().ljust(len(address))
     world.Bcast(address)
     host, port = address.decode().split()
-    # MPI has done its part. Ending it now means that no rank can hang in it at exit.
-    MPI.Finalize()
     return store or TCPStore(host, int(port), launch.size, False, RENDEZVOUS)
 
 
@@ -212,3 +213,11 @@ def _on_device(world: World, local_rank: int, gpus: int) -> World:
 
     torch.cuda.set_device(local_rank)
     return World(**vars(world) | {"gpu": local_rank})
+
+
+def abort_others(exit_status: int) -> None:
+    """After a failure on this rank alone: MPI would otherwise wait at exit for the rest."""
+    if "mpi4py.MPI" in sys.modules:
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(exit_status)

@@ -1,6 +1,5 @@
 """The graph stage: the neighbour table and wide quadrupoles, chunk by chunk."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,20 +9,11 @@ from delta_hpc.catalog.columns import Columns
 from delta_hpc.cluster.ranks import World
 from delta_hpc.cluster.tasks import Pool
 from delta_hpc.graph.candidates import choose_finder
+from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.search import find_neighbours
-from delta_hpc.graph.wide import SHELLS, wide_quadrupoles
-from delta_hpc.ops import numba_shells
+from delta_hpc.graph.wide import SHELLS, shell_kernel, wide_quadrupoles
 
 TASK_BYTES = 2 * 10**8
-
-
-@dataclass(frozen=True)
-class Neighbourhood:
-    """What a model sees around a galaxy."""
-
-    k: int
-    max_distance: float | None
-    wide: bool
 
 
 def build_graph(
@@ -40,11 +30,7 @@ def build_graph(
         store.create(path, {"rows": catalog.rows, "chunk_rows": catalog.chunk_rows}, arrays)
     world.barrier()
     graph, finder = store.Store(path, writable=True), choose_finder(search, world.gpu)
-    kernel = numba_shells.shell_sums
-    if world.gpu is not None and around.wide:
-        from delta_hpc.ops.check import checked_shell_kernel
-
-        kernel = checked_shell_kernel(world.device)
+    kernel = shell_kernel(world.device if around.wide else "cpu")
 
     def build_chunk(chunk: int) -> None:
         rows = catalog.chunk_span(chunk)

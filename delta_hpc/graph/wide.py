@@ -6,13 +6,16 @@ rises from one knot to the next and falls to the one after. With sharp edges ins
 could move a pair between shells, and the prediction would jump.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numba import njit
 
-from delta_hpc.catalog.columns import Columns, chunk_bounds
-from delta_hpc.geometry.space import NO_SHEAR, Shear
+from delta_hpc.catalog.columns import Columns, chunk_bounds, in_memory
+from delta_hpc.errors import DeltaError
+from delta_hpc.geometry.space import NO_SHEAR, Shear, Space
 from delta_hpc.graph.margins import gather
 from delta_hpc.ops import numba_shells
 
@@ -23,8 +26,7 @@ COLUMNS = (2 * CELLS_TO_REACH + 1) ** 2
 # A cell with more galaxies is summed in this many clumps, so a pile-up costs linear time.
 MOST_PER_CELL = 8192
 
-# (targets [n, 3], axes [n or 1, 3, 3], target_starts [cells + 1], sources [m, 4] with a weight,
-#  spans [cells, COLUMNS, 2] of sources, squared knots) -> [n, 3, shells]
+# (*CellPairs, squared knots) -> [n, 3, shells]
 ShellKernel = Callable[..., np.ndarray]
 
 
@@ -60,22 +62,20 @@ def _clumped(points: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndar
     return np.column_stack([np.add.reduceat(points, first) / weight[:, None], weight]), cells[first]
 
 
-def wide_quadrupoles(
-    catalog: Columns,
-    rows: np.ndarray,
-    max_distance: float | None,
-    shear: Shear = NO_SHEAR,
-    kernel: ShellKernel = numba_shells.shell_sums,
-) -> np.ndarray:
-    """[n, 3, SHELLS]: counts, and both parts of the quadrupoles.
+class CellPairs(NamedTuple):
+    """Targets and sources sorted by cell, with the sources that are near each cell of targets."""
 
-    A shell that reaches past `max_distance`, or half a periodic box, stays 0.
-    """
-    out = np.zeros((len(rows), 3, SHELLS), np.float32)
-    knots = KNOTS[KNOTS <= min(max_distance or np.inf, catalog.space.period / 2 or np.inf)]  # noqa: SIM300
-    if len(knots) < 3 or len(rows) == 0:
-        return out
-    reach = knots[-1] / (1 - np.hypot(*shear))
+    targets: np.ndarray  # [n, 3]
+    axes: np.ndarray  # [n or 1, 3, 3]
+    target_starts: np.ndarray  # [cells + 1]
+    sources: np.ndarray  # [m, 4]: a position and a weight
+    spans: np.ndarray  # [cells, COLUMNS, 2]: runs of sources
+
+
+def cell_pairs(
+    catalog: Columns, rows: np.ndarray, reach: float, shear: Shear = NO_SHEAR
+) -> Iterator[tuple[np.ndarray, CellPairs]]:
+    """The order of the targets `rows`, and batches that hold all their pairs within `reach`."""
     cell_size, position = reach / CELLS_TO_REACH, catalog.take("position", rows)
     low, high = chunk_bounds(position) + reach * np.array([[-1], [1]])
     corner = np.floor(low / cell_size).astype(np.int64) - 1
@@ -95,6 +95,42 @@ def wide_quadrupoles(
         source_order, source_cells = by_cell(sources.image)
         points, source_cells = _clumped(sources.image.take(source_order, axis=0), source_cells)
         spans = _spans(cells[starts[:-1]], source_cells, nz, ny * nz)
-        sums = kernel(targets, axes, starts, points, spans, (knots**2).astype(np.float32))
-        out[order, :, : len(knots) - 2] += sums
+        yield order, CellPairs(targets, axes, starts, points, spans)
+
+
+def wide_quadrupoles(
+    catalog: Columns,
+    rows: np.ndarray,
+    max_distance: float | None,
+    shear: Shear = NO_SHEAR,
+    kernel: ShellKernel = numba_shells.shell_sums,
+) -> np.ndarray:
+    """[n, 3, SHELLS]: counts, and both parts of the quadrupoles.
+
+    A shell that reaches past `max_distance`, or half a periodic box, stays 0.
+    """
+    out = np.zeros((len(rows), 3, SHELLS), np.float32)
+    limit = min(max_distance or np.inf, catalog.space.period / 2 or np.inf)
+    knots = KNOTS[: KNOTS.searchsorted(limit, "right")]
+    if len(knots) > 2 and len(rows):
+        for order, pairs in cell_pairs(catalog, rows, knots[-1] / (1 - np.hypot(*shear)), shear):
+            out[order, :, : len(knots) - 2] += kernel(*pairs, (knots**2).astype(np.float32))
     return out
+
+
+def shell_kernel(device: str) -> ShellKernel:
+    """The device's kernel. A GPU's must first agree with the CPU's on a small patch of sky."""
+    if device == "cpu":
+        return numba_shells.shell_sums
+    from delta_hpc.ops import triton_shells
+
+    kernel = partial(triton_shells.shell_sums, device)
+    position = 2000 + 60 * np.random.default_rng(0).random((200, 3)) ** 2
+    catalog, rows = in_memory(Space(sky=True), position=position), np.arange(len(position))
+    found = wide_quadrupoles(catalog, rows, None, kernel=kernel)
+    if not np.allclose(found, wide_quadrupoles(catalog, rows, None), rtol=1e-3, atol=1e-3):
+        raise DeltaError(
+            f"The wide quadrupoles on {device} differ from the CPU's, so that kernel is not used. "
+            "Run the graph stage with compute.device=cpu, and report `delta-hpc doctor`'s output."
+        )
+    return kernel

@@ -19,6 +19,7 @@ from delta_hpc.ops.simd import (
     kernel,
     load,
     pointer,
+    prefetch,
     relu,
     shift,
     splat,
@@ -29,6 +30,7 @@ from delta_hpc.ops.simd import (
 
 Array = np.ndarray
 DENSE_ROWS = 64
+AHEAD = 6  # rows whose senders are prefetched: the hardware cannot foresee a gather
 EDGE_ROWS = 8
 
 
@@ -169,7 +171,11 @@ def neighbour_sum_forward(ab: Array, table: Array, inputs: Array, weight: Array,
         a, b = shift(pointer(ab), c), shift(pointer(ab), width + c)
         for i in range(len(out)):
             a_i, s = load(a, 2 * width * i), splat(0)
+            ahead = min(AHEAD, len(out) - 1 - i) * k
+            prefetch(a, 2 * width * (i + AHEAD))
             for e in range(i * k, i * k + k):
+                prefetch(b, 2 * width * senders[e + ahead])
+                prefetch(edges, (e + 2 * ahead) * n_inputs)
                 if senders[e] >= 0:
                     b_j = load(b, 2 * width * senders[e])
                     s += relu(_message(a_i, b_j, shift(edges, e * n_inputs), stride, w))
@@ -190,7 +196,13 @@ def neighbour_sum_backward(
             d_rows = zero_rows(3)
             for i in range(first, min(first + DENSE_ROWS, len(d_out))):
                 a_i, g, d_a_i = load(a, 2 * width * i), load(pointer(d_out), i * width + c), splat(0)
+                ahead = min(AHEAD, len(d_out) - 1 - i) * k
+                prefetch(a, 2 * width * (i + AHEAD))
+                prefetch(d_a, 2 * width * (i + AHEAD))
                 for e in range(i * k, i * k + k):
+                    prefetch(b, 2 * width * senders[e + ahead])
+                    prefetch(d_b, 2 * width * senders[e + ahead])
+                    prefetch(edges, (e + 2 * ahead) * n_inputs)
                     if senders[e] >= 0:
                         at, edge = 2 * width * senders[e], shift(edges, e * n_inputs)
                         d = where_positive(_message(a_i, load(b, at), edge, stride, w), g)
@@ -219,8 +231,9 @@ def _edge_layers(
         a, b = shift(pointer(ab), c), shift(pointer(ab), width + c)
         n = 0
         for i in range(first, last):
-            a_i = load(a, 2 * width * i)
+            a_i, ahead = load(a, 2 * width * i), min(AHEAD, len(table) - 1 - i) * k
             for e in range(i * k, i * k + k):
+                prefetch(b, 2 * width * senders[e + ahead])
                 if senders[e] >= 0:
                     b_j, edge = load(b, 2 * width * senders[e]), shift(edges, e * n_inputs)
                     store(hidden, n * width + c, relu(_message(a_i, b_j, edge, stride, w)))

@@ -88,6 +88,21 @@ def store(_: Any, start: Any, at: Any, value: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, start: Any, at: Any) -> Any:
+    """Ask for a cache line. Any address is safe."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        call = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, call, "llvm.prefetch.p0")
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), byte)
+        builder.call(function, [address, word(0), word(3), word(1)])
+        return context.get_dummy_value()
+
+    return types.none(start, types.intp), build
+
+
+@intrinsic
 def splat(_: Any, value: Any) -> Any:
     return _lanes(types.float32), _emit(_splat)
 

@@ -17,10 +17,9 @@ from types import ModuleType
 import pyarrow as pa
 
 from delta_hpc.catalog.readers.common import Request
-from delta_hpc.errors import InputError
+from delta_hpc.errors import NO_ROOM, InputError
 
 _MAGIC = {b"SIMPLE  =": "fits", b"PAR1": "parquet", b"\x89HDF": "hdf5"}
-_OUR_FAULTS = (28, 122)  # a full disk or quota while unpacking says nothing about the file
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def _blaming(path: Path) -> Iterator[None]:
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except (OSError, EOFError, zlib.error, pa.ArrowInvalid) as error:
-        if getattr(error, "errno", None) in _OUR_FAULTS:
+        if getattr(error, "errno", None) in NO_ROOM:  # while unpacking: not the file's fault
             raise
         detail = " ".join(str(error).split())[:300]
         raise InputError(

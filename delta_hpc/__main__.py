@@ -1,0 +1,3 @@
+from delta_hpc.cli import main
+
+main()

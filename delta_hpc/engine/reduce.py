@@ -1,0 +1,43 @@
+"""One all-reduce a step, through DistributedDataParallel, for gradients and sums alike."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from delta_hpc.cluster.ranks import World
+
+
+class _Closing(nn.Module):
+    """The last backward pass of a step. It touches every weight, so DDP reduces all of them.
+
+    Tiles run on the bare network beforehand, as under `no_sync`, so a rank may have any number of
+    tiles, or none. The step's sums ride along as the gradient of `carrier`.
+    """
+
+    def __init__(self, network: nn.Module, sums: int, like: Tensor) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(network.parameters())
+        self.carrier = nn.Parameter(like.new_zeros(sums))
+
+    def forward(self, sums: Tensor) -> Tensor:
+        every = torch.cat([weight.flatten()[:1] for weight in self.weights])
+        return self.carrier @ sums + 0 * every.sum()
+
+
+class Reducer:
+    def __init__(self, network: nn.Module, world: World, sums: int) -> None:
+        self.size, like = world.size, next(network.parameters())
+        self._closing = self._module = _Closing(network, sums, like)
+        if world.size > 1:
+            self._module = DistributedDataParallel(self._closing)  # type: ignore[assignment]
+            # DDP reorders its bucket after the first pass. A resumed run must not see that.
+            for _ in range(2):
+                self.total(like.new_zeros(sums))
+
+    def total(self, sums: Tensor) -> tuple[Tensor, Tensor]:
+        """Over all ranks, on the CPU: the flat gradient gathered since the last call, and `sums`."""
+        self._module(sums.to(self._closing.carrier)).backward()
+        parameters = *self._closing.weights, self._closing.carrier
+        flat = torch.cat([p.grad.flatten() for p in parameters]).cpu() * self.size  # DDP averages
+        self._closing.zero_grad()
+        return flat[: -len(sums)], flat[-len(sums) :]

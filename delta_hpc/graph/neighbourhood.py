@@ -1,0 +1,13 @@
+"""What a model sees around a galaxy."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    k: int
+    max_distance: float | None  # Mpc/h
+    wide: bool  # whether it uses the wide quadrupoles
+
+
+DEFAULTS = {"equivariant": Neighbourhood(16, 40.0, True), "paper": Neighbourhood(10, None, False)}
