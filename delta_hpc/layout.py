@@ -39,7 +39,7 @@ NEEDS = {
     "report": ("evaluate",),
 }
 STORE, RESOLVED, FAILURE, SLURM = "store.zarr", "config.resolved.yaml", "failure.json", "slurm"
-RESERVED = (*FOLDERS.values(), "metrics.json", "report.html", RESOLVED, FAILURE, PARTIAL, PREVIOUS)
+RESERVED = (*FOLDERS.values(), "metrics.json", "report.html", RESOLVED, FAILURE, PARTIAL, PREVIOUS, SLURM)
 
 
 def weights_digest(folder: Path) -> str:

@@ -156,7 +156,8 @@ def _bring_up_to_date(config: Config, last: str, may_train: bool = False, **opti
             with suppress(OSError):
                 cause = str(error) if isinstance(error, DeltaError) else repr(error)
                 if world.leads or not (layout.root / FAILURE).exists():
-                    write_json(layout.root / FAILURE, {"stage": stage, "cause": cause})
+                    failure = {"stage": stage, "cause": cause, "exit_status": getattr(error, "exit_status", 1)}
+                    write_json(layout.root / FAILURE, failure)
             raise
 
 

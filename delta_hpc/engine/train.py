@@ -20,6 +20,7 @@ from delta_hpc.engine.feed import Feed
 from delta_hpc.engine.schedule import Recipe
 from delta_hpc.engine.trainer import Trainer
 from delta_hpc.files import read_json, write_json, write_text
+from delta_hpc.geometry.frames import agreement
 from delta_hpc.graph.folds import FoldMap, Selection
 from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.model import von_mises
@@ -46,12 +47,6 @@ class Setup:
         return Trainer(feed, training, validation, recipe, self.world)
 
 
-def agreement(eta: Tensor, direction: Tensor) -> Tensor:
-    """[n]: the paper's improvement, 1 - |error of 2 phi| / (pi / 2), and 0 without a prediction."""
-    cos, sin = (eta * direction).sum(dim=0), eta[0] * direction[1] - eta[1] * direction[0]
-    return (1 - torch.atan2(sin, cos).abs() * (2 / torch.pi)) * eta.any(dim=0)
-
-
 def _describe_fit(trainer: Trainer, angles_only: bool) -> dict[str, Any]:
     """The amplitude that best turns mean directions into ellipticities, and the training score."""
 
@@ -60,7 +55,7 @@ def _describe_fit(trainer: Trainer, angles_only: bool) -> dict[str, Any]:
         mean, e = von_mises.mean_direction(eta), tile.direction * tile.modulus
         terms = torch.cat([torch.stack([(mean * e).sum(0), (mean * mean).sum(0)]), mean, e]).double()
         weighted = terms @ (tile.weight.double() / trainer.mean_weight)
-        return torch.cat([weighted, agreement(eta, tile.direction).sum()[None]])
+        return torch.cat([weighted, agreement(eta, tile.direction, torch).sum()[None]])
 
     rows = len(trainer.training)
     product, square, m1, m2, e1, e2, score = trainer.total(trainer.training_tiles, sums, 7)

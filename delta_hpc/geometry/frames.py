@@ -1,6 +1,6 @@
 """Shape frames. Inside the package, shapes are `north-east` on the sky and `x-y` in a box."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -41,6 +41,15 @@ def to_angle(e: np.ndarray) -> np.ndarray:
     return np.where(angle_rad < np.pi, angle_rad, 0.0)
 
 
-def as_complex(e: np.ndarray) -> np.ndarray:
-    """e1 + i e2 from [n, 2]."""
-    return np.ascontiguousarray(e, np.float64).view(np.complex128)[:, 0]
+def agreement(predicted: Any, observed: Any, xp: Any = np) -> Any:
+    """The paper's improvement for each of [2, n] spin-2 vectors, in NumPy or torch.
+
+    It is 1 - d / (pi / 2), with d the circular distance of the doubled angles (Eqs. 14 to 16).
+    A zero vector has no direction, and scores as a random guess does.
+
+    >>> agreement(np.array([[1.0, 0, -1, 0], [0, 1, 0, 0]]), np.array([[1.0], [0]])).tolist()
+    [1.0, 0.0, -1.0, 0.0]
+    """
+    cos = predicted[0] * observed[0] + predicted[1] * observed[1]
+    sin = predicted[0] * observed[1] - predicted[1] * observed[0]
+    return (1 - abs(xp.atan2(sin, cos)) * (2 / np.pi)) * ((cos != 0) | (sin != 0))

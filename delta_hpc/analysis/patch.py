@@ -1,0 +1,27 @@
+"""A galaxy's surroundings, as a map shows them."""
+
+import numpy as np
+
+from delta_hpc.catalog.columns import Columns
+from delta_hpc.geometry import frames
+from delta_hpc.graph.search import find_neighbours
+
+GALAXIES = 120
+
+
+def surroundings(catalog: Columns, centre: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows nearest to `centre`, sorted, and their [n, 2] offsets in Mpc/h: x-y, or west-north."""
+    table, _ = find_neighbours(catalog, np.array([centre]), GALAXIES, None)
+    rows, space = np.sort(np.append(table[table >= 0], centre)), catalog.space
+    origin = catalog.take("position", np.array([centre]))
+    offsets = catalog.take("position", rows) - origin
+    if space.period:
+        offsets -= space.period * np.rint(offsets / space.period)
+    first, second = space.axes(origin)[0, :2] @ offsets.T
+    return rows, np.stack([-second, first] if space.sky else [first, second], axis=1)
+
+
+def map_angles_rad(catalog: Columns, e: np.ndarray) -> list[float | None]:
+    """Angles on that map, from internal ellipticities; None where there is no direction."""
+    angles = frames.to_angle(frames.convert(e, "west-north" if catalog.space.sky else "x-y"))
+    return [angle if known else None for angle, known in zip(angles.tolist(), e.any(axis=1))]

@@ -1,0 +1,76 @@
+"""The report stage: one offline page, and each figure as PNG and PDF."""
+
+import base64
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+
+from delta_hpc.analysis import correlation, figures, verdict
+from delta_hpc.analysis.evaluate import TYPICAL_SHEAR
+from delta_hpc.config import Config
+from delta_hpc.config_file import dump_config
+from delta_hpc.files import read_json, write_text
+from delta_hpc.model.spec import HISTORY, Models
+
+DOTS_PER_INCH = 130
+MOST_CONFIG_CHARACTERS = 50_000
+
+Data = dict[str, Any]
+
+
+def _figures(ingested: Data, models: Models, metrics: Data, details: Data, explained: Data) -> Iterator[tuple[str, Figure]]:
+    sky = details["coverage"]["sky"]
+    yield "coverage", figures.coverage(details["coverage"])
+    if "separation_histogram" in (ingested["match"] or {}):
+        yield "separations", figures.separations(ingested["match"])
+    history = [json.loads(line) for line in (models.folder / HISTORY).read_text().splitlines()]
+    yield "losses", figures.losses(history, models.fits)
+    yield "alignment_map", figures.alignment_map(details["map"], sky)
+    if metrics["with_shape"]:
+        yield "trends", figures.trends(metrics["trends"])
+        yield "calibration", figures.calibration(metrics["trends"]["kappa"], details["confidence"])
+    if metrics.get("galaxy_shape_correlation"):
+        yield "galaxy_shape", figures.galaxy_shape(metrics["galaxy_shape_correlation"])
+    if explained.get("permutation"):
+        yield "permutation", figures.permutation(explained["permutation"])
+    if explained.get("umap"):
+        yield "latent_space", figures.latent_space(explained["umap"])
+        yield "cluster", figures.cluster(explained["umap"], sky)
+    if explained and explained["shapley"]["mean"]:
+        yield "shapley", figures.shapley(explained["shapley"])
+
+
+def write_report(config: Config, ingested: Data, models: Models, evaluation: Path, explanation: Path | None, folder: Path) -> None:
+    metrics, details = read_json(evaluation / "metrics.json"), read_json(evaluation / "details.json")
+    explained = read_json(explanation / "explanation.json") if explanation else {}
+    images = {}
+    with matplotlib.rc_context(figures.STYLE):
+        for name, figure in _figures(ingested, models, metrics, details, explained):
+            figure.savefig(folder / f"{name}.png", dpi=DOTS_PER_INCH)
+            figure.set_layout_engine("none")  # it is laid out now
+            figure.savefig(folder / f"{name}.pdf", dpi=2 * DOTS_PER_INCH)
+            encoded = base64.b64encode((folder / f"{name}.png").read_bytes()).decode()
+            images[name] = {"data": encoded, "width_px": round(90 * figure.get_figwidth())}
+    environment = Environment(
+        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    page = environment.get_template("report.html.jinja").render(
+        name=config.output.name,
+        verdict=verdict,
+        ingested=ingested,
+        metrics=metrics,
+        models=models,
+        applied=config.predict.model,
+        groups_column=config.catalog.groups,
+        explained=explained,
+        images=images,
+        typical_shear=TYPICAL_SHEAR,
+        depth=correlation.DEPTH,
+        config=dump_config(config)[:MOST_CONFIG_CHARACTERS],
+    )
+    write_text(folder / "report.html", page)

@@ -1,0 +1,164 @@
+# What `delta-hpc init` knows of each survey. Names are matched without regard to case.
+#
+#   signature  columns that identify the layout; the first preset whose columns are all there wins
+#   position   with `redshift`, the files can be a `catalog`; without it, only `shapes`
+#   id, shape  as in a config; where a list is given, the first column that exists is used
+#   where      cuts and their reasons; a cut is left out if its column is not there
+#   maybe      cuts that are printed as comments, because no primary source confirms them
+#   notes      printed above the shape
+#   lensed     patterns of columns that lensing changes, which are refused as properties
+
+desi-redshifts-v2:
+  title: DESI redshift catalog, DR2 and later
+  signature: [TARGETID, Z_BEST, ZWARN_BEST]
+  id: TARGETID
+  position: {ra: TARGET_RA, dec: TARGET_DEC, redshift: Z_BEST}
+  where:
+    ZCAT_PRIMARY == true: one spectrum for each target
+    Z_CONF == 3: passes the large-scale-structure cuts
+    SPECTYPE_BEST == GALAXY: no stars or quasars
+
+desi-redshifts:
+  title: DESI redshift catalog (zall, zpix or redrock)
+  signature: [TARGETID, Z, ZWARN, TARGET_RA]
+  id: TARGETID
+  position: {ra: TARGET_RA, dec: TARGET_DEC, redshift: Z}
+  where:
+    ZCAT_PRIMARY == true: one spectrum for each target
+    ZWARN == 0: no warning from the redshift fit
+    DELTACHI2 > 15: the LRG cut; BGS uses 40, and ELGs a cut on [OII] instead
+    SPECTYPE == GALAXY: no stars or quasars
+    OBJTYPE == TGT: no sky fibres
+  maybe: [COADD_FIBERSTATUS == 0]
+  shape: {e1: SHAPE_E1, e2: SHAPE_E2, frame: north-east, kind: shear}
+  notes: [These are the Legacy Surveys' model fits. Round models have e1 = e2 = 0 and count as no shape.]
+  lensed: ['fiber(tot)?flux_.*']
+
+desi-clustering:
+  title: DESI large-scale-structure clustering catalog, already cut
+  signature: [TARGETID, RA, DEC, Z, WEIGHT_FKP]
+  id: TARGETID
+  position: {ra: RA, dec: DEC, redshift: Z}
+
+euclid-she:
+  title: Euclid SHE, LensMC shapes
+  signature: [SHE_LENSMC_E1, SHE_LENSMC_E2]
+  position: &she-position
+    ra: [SHE_LENSMC_RA, SHE_LENSMC_UPDATED_RA, RIGHT_ASCENSION, RA]
+    dec: [SHE_LENSMC_DEC, SHE_LENSMC_UPDATED_DEC, DECLINATION, DEC]
+  where:
+    SHE_LENSMC_WEIGHT > 0: measured
+    SHE_LENSMC_SHEAR_WEIGHT > 0: measured
+  shape:
+    e1: SHE_LENSMC_E1
+    e2: SHE_LENSMC_E2
+    weight: [SHE_LENSMC_WEIGHT, SHE_LENSMC_SHEAR_WEIGHT]
+    frame: west-north
+    kind: shear
+  notes: &she-notes
+    - CHECK THE FRAME. west-north is what LensMC itself uses, but it is not confirmed for delivered
+    - catalogs, and one analysis negates e1. The run's frame check tests it on your data.
+  lensed: ['she_.*(e1|e2|g1|g2|weight|flux|snr|mag|_re|size).*']
+
+euclid-she-corrected:
+  title: Euclid SHE, LensMC shapes with the additive correction
+  signature: [SHE_LENSMC_E1_CORRECTED, SHE_LENSMC_E2_CORRECTED]
+  position: *she-position
+  where:
+    SHE_LENSMC_WEIGHT > 0: measured
+  shape:
+    e1: SHE_LENSMC_E1_CORRECTED
+    e2: SHE_LENSMC_E2_CORRECTED
+    weight: [SHE_LENSMC_WEIGHT_CORRECTED, SHE_LENSMC_WEIGHT]
+    frame: west-north
+    kind: shear
+  notes: *she-notes
+
+euclid-mer:
+  title: Euclid MER final catalog
+  signature: [OBJECT_ID, RIGHT_ASCENSION, DECLINATION, POSITION_ANGLE]
+  position: {ra: RIGHT_ASCENSION, dec: DECLINATION}
+  where:
+    VIS_DET == 1: detected in VIS
+    SPURIOUS_FLAG == 0: not an artefact
+  maybe: ['DET_QUALITY_FLAG in [0, 1, 2, 3, 512, 513, 514, 515]']
+  shape: {angle: POSITION_ANGLE, unit: deg, frame: north-east}
+  notes: &mer-notes
+    - CHECK THE FRAME. north-east holds for Q1, although the archive's column text is 90 degrees
+    - away; later releases are not confirmed. The run's frame check tests it on your data.
+    - These angles are not corrected for the PSF, and give no cleaned shapes.
+  lensed:
+    - '(mer_|morph_)?(position_angle|ellipticity|semimajor_axis|kron_radius|segmentation_area|fwhm).*'
+    - '(mer_)?(flux|mag_).*'
+    - '.*sersic.*(angle|axis_ratio|radius).*'
+
+euclid-mer-hats:
+  title: Euclid Q1 merged catalog in the HATS layout
+  signature: [OBJECT_ID, RA, DEC, MER_POSITION_ANGLE]
+  position: {ra: RA, dec: DEC}
+  where:
+    MER_VIS_DET == 1: detected in VIS
+    MER_SPURIOUS_FLAG == 0: not an artefact
+  shape: {angle: MER_POSITION_ANGLE, unit: deg, frame: north-east}
+  notes: *mer-notes
+
+legacy:
+  title: Legacy Surveys Tractor or sweep catalog, DR9 and later
+  signature: [BRICKID, RA, DEC, SHAPE_E1, SHAPE_E2]
+  position: {ra: RA, dec: DEC}
+  where:
+    BRICK_PRIMARY == true: each source once
+    TYPE in [EXP, DEV, SER]: the models that have a shape
+  maybe: [MASKBITS == 0]
+  shape: {e1: SHAPE_E1, e2: SHAPE_E2, frame: north-east, kind: shear}
+  lensed: ['shape(dev|exp)?_(r|e1|e2).*', '(ap|frac)?flux_.*']
+
+legacy-dr8:
+  title: Legacy Surveys Tractor or sweep catalog, DR8 and earlier
+  signature: [BRICKID, RA, DEC, SHAPEDEV_E1, SHAPEEXP_E1]
+  position: {ra: RA, dec: DEC}
+  where:
+    BRICK_PRIMARY == true: each source once
+    TYPE == DEV: de Vaucouleurs fits; for discs use EXP with the SHAPEEXP columns
+  shape: {e1: SHAPEDEV_E1, e2: SHAPEDEV_E2, frame: north-east, kind: shear}
+
+des:
+  title: DES Y3 metacalibration catalog
+  signature: [RA, DEC, E_1, E_2, R11, R22]
+  table: /catalog/unsheared
+  position: {ra: RA, dec: DEC}
+  where:
+    WEIGHT > 0: measured
+  shape: {e1: E_1, e2: E_2, weight: WEIGHT, frame: west-north}
+  notes:
+    - The official selection (index/select) lies in another file, and is not applied here.
+    - "kind is left out: these shapes respond to shear by R11 and R22, not by 1. Divide them by"
+    - "the mean response and set kind: shear to get cleaned shapes."
+  lensed: ['e_[12]', 'r(11|12|21|22)', 'snr', 'size_ratio']
+
+kids:
+  title: KiDS lensfit catalog
+  signature: [E1, E2, WEIGHT, Z_B]
+  position: {ra: [ALPHA_J2000, RAJ2000], dec: [DELTA_J2000, DECJ2000]}
+  where:
+    WEIGHT > 0: measured
+  shape: {e1: E1, e2: E2, weight: WEIGHT, frame: west-north}
+  notes: ["kind is likely shear, but that is not confirmed: add kind: shear to get cleaned shapes."]
+  lensed: ['e[12]', 'mag_(auto|gaap).*', '.*scalelength.*', '[ab]_world', 'theta_j2000', 'model_snratio']
+
+hsc:
+  title: HSC Y3 shape catalog
+  signature: [I_RA, I_DEC, I_HSMSHAPEREGAUSS_E1]
+  position: {ra: I_RA, dec: I_DEC}
+  where:
+    B_MODE_MASK == 1: outside the region with B modes
+  shape:
+    e1: I_HSMSHAPEREGAUSS_E1
+    e2: I_HSMSHAPEREGAUSS_E2
+    weight: I_HSMSHAPEREGAUSS_DERIVED_WEIGHT
+    frame: east-north
+    kind: distortion
+  lensed: ['.*(hsmshaperegauss|hsm_regauss).*', '.*cmodel_(flux|mag).*']
+
+any:
+  lensed: ['(flux|mag|magnitude|size|ellipticity|axis_ratio|b_?over_?a|majax|minax|posang)', '[a-z][-_]?mag']

@@ -1,0 +1,30 @@
+#!/bin/bash
+# Training under torchrun, with one rank for each GPU or, without GPUs, each core.
+#
+#   sbatch train-torchrun.sbatch CONFIG [KEY=VALUE ...]
+#
+# For full-batch steps throughout, which suit many ranks, put train.schedule: full-batch in CONFIG.
+#
+#SBATCH --job-name=delta-train
+#SBATCH --output=%x-%j.log
+#SBATCH --open-mode=append
+#SBATCH --requeue
+# --- resources and settings: edit them, or let `delta-hpc submit` fill them in
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=2
+#SBATCH --time=240
+#SBATCH --signal=B:USR1@180
+
+python=${DELTA_HPC_PYTHON:-python}
+# --- end
+
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}  # srun does not inherit it in Slurm 22.05
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+# The wrapper saves and requeues the job at its time limit.
+exec "$python" -m delta_hpc.cluster.requeue srun --kill-on-bad-exit=1 \
+    "$python" -m torch.distributed.run \
+    --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-$SRUN_CPUS_PER_TASK}" \
+    --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" \
+    --rdzv-endpoint="$first_node:$((20000 + SLURM_JOB_ID % 10000))" \
+    -m delta_hpc train "$@"
