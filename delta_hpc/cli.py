@@ -65,9 +65,12 @@ def demo(
 
 @app.command()
 def init(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Files, patterns or folders.")],
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="Files, patterns or folders.")
+    ],
     survey: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Use this preset, such as desi or kids.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Use this preset, such as desi or kids."),
     ] = None,
 ) -> None:
     """Print a config for these files."""
@@ -90,15 +93,21 @@ for _stage in list(STAGES)[:4]:
 def predict(
     config: ConfigPath,
     overrides: Overrides = None,
-    tiles: Annotated[str | None, typer.Option(metavar="A,B,...", help="Only these survey tiles.")] = None,
-    part: Annotated[str, typer.Option(metavar="I/N", help="Only the I-th of N shares, from 0.")] = "0/1",
+    tiles: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="Only these survey tiles.")
+    ] = None,
+    part: Annotated[
+        str, typer.Option(metavar="I/N", help="Only the I-th of N shares, from 0.")
+    ] = "0/1",
 ) -> None:
     """Write the predictions that are missing."""
     try:
         chosen = tiles and [int(tile) for tile in tiles.split(",")]
         index, count = map(int, part.split("/"))
     except ValueError as error:
-        raise InputError("Write --tiles as numbers, such as 4,7, and --part as I/N, such as 0/8.") from error
+        raise InputError(
+            "Write --tiles as numbers, such as 4,7, and --part as I/N, such as 0/8."
+        ) from error
     _do("predict", _load(config, overrides), tiles=chosen or None, part=(index, count))
 
 
@@ -110,9 +119,12 @@ for _stage in list(STAGES)[4:]:
 def mock(
     folder: Annotated[Path, typer.Argument(help="A new folder.")] = Path("runs/mock"),
     settings: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as scenario=low or side=500.")
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as scenario=low or side=500."),
     ] = None,
-    survey: Annotated[bool, typer.Option("--survey", help="A light cone of two surveys, not a box.")] = False,
+    survey: Annotated[
+        bool, typer.Option("--survey", help="A light cone of two surveys, not a box.")
+    ] = False,
 ) -> None:
     """Write a catalog with known alignments, and its config."""
     from delta_hpc.config_file import apply_overrides, validate

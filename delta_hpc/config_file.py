@@ -24,7 +24,9 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is given twice", key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    None, None, f"{key.value} is given twice", key.start_mark
+                )
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
@@ -103,7 +105,7 @@ def validate(schema: type[Schema], values: dict[str, Any], origin: str) -> Schem
                 message = f"expected a mapping of keys; found {reprlib.repr(problem['input'])}"
             elif problem["type"] != "value_error":
                 message += f"; found {reprlib.repr(problem['input'])}"
-            if key.endswith(".frame") and problem.get("input") is None or (
+            if (key.endswith(".frame") and problem.get("input") is None) or (
                 key.endswith(".frame") and problem["type"] == "missing"
             ):
                 message = (

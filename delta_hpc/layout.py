@@ -39,7 +39,16 @@ NEEDS = {
     "report": ("evaluate",),
 }
 STORE, RESOLVED, FAILURE, SLURM = "store.zarr", "config.resolved.yaml", "failure.json", "slurm"
-RESERVED = (*FOLDERS.values(), "metrics.json", "report.html", RESOLVED, FAILURE, PARTIAL, PREVIOUS, SLURM)
+RESERVED = (
+    *FOLDERS.values(),
+    "metrics.json",
+    "report.html",
+    RESOLVED,
+    FAILURE,
+    PARTIAL,
+    PREVIOUS,
+    SLURM,
+)
 
 
 def weights_digest(folder: Path) -> str:
@@ -101,7 +110,9 @@ class Layout:
     @property
     def recipe(self) -> Recipe:
         train = self.config.train
-        return Recipe.of(self.config.model.kind, train.schedule, train.steps, train.pretrain_steps, train.seed)
+        return Recipe.of(
+            self.config.model.kind, train.schedule, train.steps, train.pretrain_steps, train.seed
+        )
 
     def _files(self, key: str, source: Source) -> str:
         stats = [(path, path.stat()) for path in find_files(source.files, f"{key}.files")]
@@ -112,7 +123,9 @@ class Layout:
     def _ingest_settings(self) -> dict[str, Any]:
         """Keys at their defaults are left out, so that a new key does not make old stores stale."""
         config = self.config
-        settings = config.model_dump(mode="json", include={"catalog", "shapes", "cosmology"}, exclude_defaults=True)
+        settings = config.model_dump(
+            mode="json", include={"catalog", "shapes", "cosmology"}, exclude_defaults=True
+        )
         for key, source in ("catalog", config.catalog), ("shapes", config.shapes):
             if source:
                 settings[key]["files"] = self._files(key, source)
@@ -145,8 +158,14 @@ class Layout:
 
     def output(self, stage: str) -> Output:
         """The stages that it needs must be done."""
-        inputs, settings, exports = self._inputs(stage), self._settings(stage), EXPORTS.get(stage, ())
-        return Output(self.root, FOLDERS[stage], inputs, settings, exports, precious=stage == "train")
+        inputs, settings, exports = (
+            self._inputs(stage),
+            self._settings(stage),
+            EXPORTS.get(stage, ()),
+        )
+        return Output(
+            self.root, FOLDERS[stage], inputs, settings, exports, precious=stage == "train"
+        )
 
     def needs(self, stage: str) -> list[str]:
         return [s for s in NEEDS[stage] if s != "train" or self.config.predict.model is None]

@@ -88,7 +88,9 @@ class Output:
         """done, stale, damaged, started or missing."""
         record = read_record(self.path)
         if record and record["fingerprint"] == self.fingerprint:
-            whole = not damage(self.path, record) and all((self.root / e).exists() for e in self.exports)
+            whole = not damage(self.path, record) and all(
+                (self.root / e).exists() for e in self.exports
+            )
             return "done" if whole else "damaged"
         return "started" if self.partial.exists() else "stale" if record else "missing"
 

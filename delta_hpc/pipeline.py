@@ -79,14 +79,24 @@ def _team_size(layout: Layout, stage: str) -> int:
     if stage not in _ON_RANKS or (stage == "graph" and not gpus):  # those use threads
         return 1
     rows = layout.record("ingest")["summary"]["galaxies"]
-    return local_ranks(compute.processes, gpus, resources.cores(), resources.memory_bytes(compute.memory_gb), rows)
+    return local_ranks(
+        compute.processes, gpus, resources.cores(), resources.memory_bytes(compute.memory_gb), rows
+    )
 
 
-def _start_team(layout: Layout, size: int, todo: list[str], options: dict[str, Any], locks: list[int]) -> None:
+def _start_team(
+    layout: Layout, size: int, todo: list[str], options: dict[str, Any], locks: list[int]
+) -> None:
     with tempfile.TemporaryDirectory(prefix="delta-hpc-") as folder:
-        order = {"config": layout.config.model_dump(mode="json"), "stages": todo, "options": options}
+        order = {
+            "config": layout.config.model_dump(mode="json"),
+            "stages": todo,
+            "options": options,
+        }
         (Path(folder) / "order.json").write_text(json.dumps(order | {"quiet": console.is_quiet()}))
-        local.run_team(["-c", f"from {__name__} import serve_team; serve_team()"], size, Path(folder), locks)
+        local.run_team(
+            ["-c", f"from {__name__} import serve_team; serve_team()"], size, Path(folder), locks
+        )
 
 
 def serve_team() -> None:
@@ -134,7 +144,7 @@ def _bring_up_to_date(config: Config, last: str, may_train: bool = False, **opti
         stack.callback(console.quiet, was_quiet)
 
         def start() -> None:
-            layout.output("ingest"), layout.around  # noqa: B018  (refuse before anything is written)
+            layout.output("ingest"), layout.around
             locks.append(stack.enter_context(claim(layout.root, shared=shared)))
             if not shared:
                 (layout.root / FAILURE).unlink(missing_ok=True)
@@ -156,7 +166,11 @@ def _bring_up_to_date(config: Config, last: str, may_train: bool = False, **opti
             with suppress(OSError):
                 cause = str(error) if isinstance(error, DeltaError) else repr(error)
                 if world.leads or not (layout.root / FAILURE).exists():
-                    failure = {"stage": stage, "cause": cause, "exit_status": getattr(error, "exit_status", 1)}
+                    failure = {
+                        "stage": stage,
+                        "cause": cause,
+                        "exit_status": getattr(error, "exit_status", 1),
+                    }
                     write_json(layout.root / FAILURE, failure)
             raise
 
@@ -176,7 +190,9 @@ def train(config: Config) -> None:
     _bring_up_to_date(config, "train", may_train=True)
 
 
-def predict(config: Config, tiles: Sequence[int] | None = None, part: tuple[int, int] = (0, 1)) -> None:
+def predict(
+    config: Config, tiles: Sequence[int] | None = None, part: tuple[int, int] = (0, 1)
+) -> None:
     """Write the predictions that are missing.
 
     Parameters

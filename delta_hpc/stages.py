@@ -63,7 +63,9 @@ class Work:
 
 
 def _where(world: World, method: str) -> str:
-    return f"{method} on {world.device.partition(':')[0]}, {world.size} rank{'s' * (world.size > 1)}"
+    return (
+        f"{method} on {world.device.partition(':')[0]}, {world.size} rank{'s' * (world.size > 1)}"
+    )
 
 
 def ingest(work: Work) -> Summary:
@@ -91,7 +93,9 @@ def graph(work: Work) -> Summary:
 
     layout, world = work.layout, work.world
     search, threads = layout.config.compute.neighbours, work.threads(TASK_BYTES)
-    used = build_graph(layout.store("ingest"), work.folder / STORE, layout.around, world, threads, search)
+    used = build_graph(
+        layout.store("ingest"), work.folder / STORE, layout.around, world, threads, search
+    )
     say(f"  {_where(world, used)}")
     return {"search": used}
 
@@ -105,7 +109,9 @@ def train(work: Work) -> Summary:
         config.model.kind, config.model.width, attrs["property_mean"], attrs["property_spread"]
     )
     with work.setup(architecture) as setup:
-        train_models(setup, work.folder, architecture, layout.around, layout.recipe, config.train.folds)
+        train_models(
+            setup, work.folder, architecture, layout.around, layout.recipe, config.train.folds
+        )
     return {"ran_on": _where(work.world, setup.ops.name)}
 
 
@@ -134,7 +140,9 @@ def predict(work: Work) -> Summary:
 
     def conclude() -> Summary:
         if left := missing(list(tiles.galaxies)):
-            say(f"  {len(left)} of {len(tiles.galaxies)} tiles are still missing; the others are in {work.folder}")
+            say(
+                f"  {len(left)} of {len(tiles.galaxies)} tiles are still missing; the others are in {work.folder}"
+            )
             return None
         return read_json(work.folder / "_about.json")
 
@@ -170,7 +178,14 @@ def report(work: Work) -> Summary:
         layout = work.layout
         explained = layout.folder("explain") if layout.record("explain") else None
         ingested = layout.record("ingest")["summary"]
-        write_report(layout.config, ingested, work.models(), layout.folder("evaluate"), explained, work.folder)
+        write_report(
+            layout.config,
+            ingested,
+            work.models(),
+            layout.folder("evaluate"),
+            explained,
+            work.folder,
+        )
         return {}
 
     return work.world.once(alone)

@@ -26,8 +26,14 @@ def summary(config: Config, stage: str) -> str:
         metrics = read_json(root / "metrics.json")
         lines += [verdict.headline(metrics), *(f"Warning: {w}" for w in verdict.warnings(metrics))]
         lines += verdict.result_lines(metrics)
-        places = {"predictions": layout.folder("predict"), "metrics": root / "metrics.json", "report": root / "report.html"}
-    return "\n".join(["", *lines, "", *(f"{name:12} {path}" for name, path in places.items() if path.exists())])
+        places = {
+            "predictions": layout.folder("predict"),
+            "metrics": root / "metrics.json",
+            "report": root / "report.html",
+        }
+    return "\n".join(
+        ["", *lines, "", *(f"{name:12} {path}" for name, path in places.items() if path.exists())]
+    )
 
 
 def _running(root: Path) -> bool:
@@ -55,7 +61,11 @@ def _log_tail(root: Path, job: str) -> list[str]:
     logs = sorted([*(root / SLURM).glob(f"*-{job}.log"), *(root / SLURM).glob(f"*-{job}_*.log")])
     tails = {log: log.read_text(errors="replace").splitlines()[-LOG_LINES:] for log in logs}
     failed = [log for log in logs if any("error" in line.lower() for line in tails[log])]
-    return [line for log in (failed or logs)[:1] for line in (f"  From {log}:", *(f"    {t}" for t in tails[log]))]
+    return [
+        line
+        for log in (failed or logs)[:1]
+        for line in (f"  From {log}:", *(f"    {t}" for t in tails[log]))
+    ]
 
 
 def describe_status(config: Config) -> str:

@@ -40,7 +40,9 @@ def _options(settings: Slurm, stage: str) -> dict[str, Any]:
         "mem": settings.memory_gb and f"{round(1000 * settings.memory_gb)}M",
         "time": settings.minutes,
         "signal": f"B:USR1@{settings.warning_seconds}",
-        "array": f"0-{(settings.array_tasks or settings.nodes) - 1}" if stage == "predict" else None,
+        "array": f"0-{(settings.array_tasks or settings.nodes) - 1}"
+        if stage == "predict"
+        else None,
     }
 
 
@@ -57,8 +59,12 @@ def _scripts(config: Config, stages: list[str], snapshot: Path) -> dict[str, str
         settings.warning_seconds = min(settings.warning_seconds or 1, longest)
     scripts = {}
     for stage in stages:
-        template = "train-torchrun" if (stage, settings.launcher) == ("train", "torchrun") else stage
-        scripts[stage] = slurm.fill(template, _options(settings, stage), settings.setup, sys.executable, snapshot)
+        template = (
+            "train-torchrun" if (stage, settings.launcher) == ("train", "torchrun") else stage
+        )
+        scripts[stage] = slurm.fill(
+            template, _options(settings, stage), settings.setup, sys.executable, snapshot
+        )
     return scripts
 
 
@@ -66,7 +72,9 @@ def submit(config: Config, *, dry_run: bool = False) -> str:
     """Submit the chain, or only write its scripts. Returns what to tell the user."""
     layout, folder = Layout(config), config.output / SLURM
     if set(str(folder)) & set("\n\r%\\"):
-        raise InputError(f"output: Slurm cannot write logs under {str(folder)!r}. Remove newlines, % and \\.")
+        raise InputError(
+            f"output: Slurm cannot write logs under {str(folder)!r}. Remove newlines, % and \\."
+        )
     check_properties(config)
     states = layout.states()
     # Whether a later stage is stale shows only once the earlier has run, so each is submitted.
@@ -76,21 +84,31 @@ def submit(config: Config, *, dry_run: bool = False) -> str:
         return f"Nothing to submit: {config.output / 'report.html'} is up to date."
     scripts = _scripts(config, stages, folder / "config.yaml")
     if not dry_run and not slurm.available():
-        raise InputError("sbatch was not found. Submit from a login node, or use --dry-run or `delta-hpc run`.")
+        raise InputError(
+            "sbatch was not found. Submit from a login node, or use --dry-run or `delta-hpc run`."
+        )
     with claim(config.output):
         earlier = submitted_jobs(config.output)
-        active = [job for job, found in slurm.job_states(list(earlier.values())).items() if set(found) & set(slurm.ACTIVE)]
+        active = [
+            job
+            for job, found in slurm.job_states(list(earlier.values())).items()
+            if set(found) & set(slurm.ACTIVE)
+        ]
         if active:
             raise InputError(
                 f"Jobs of an earlier submission are still working on {config.output}. "
                 f"Wait for them, or end them: scancel {' '.join(active)}"
             )
         folder.mkdir(exist_ok=True)
-        write_text(folder / "config.yaml", dump_config(config))  # later edits leave queued jobs alone
+        write_text(
+            folder / "config.yaml", dump_config(config)
+        )  # later edits leave queued jobs alone
         for stage, script in scripts.items():
             write_text(folder / f"{stage}.sbatch", script)
         if dry_run:
-            return "\n".join(["Wrote, and did not submit:", *(f"  {folder / s}.sbatch" for s in stages)])
+            return "\n".join(
+                ["Wrote, and did not submit:", *(f"  {folder / s}.sbatch" for s in stages)]
+            )
         (config.output / FAILURE).unlink(missing_ok=True)
         jobs = slurm.submit_chain([folder / f"{stage}.sbatch" for stage in stages])
         write_json(folder / JOBS, dict(zip(stages, jobs)))

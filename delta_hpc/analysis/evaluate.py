@@ -1,6 +1,5 @@
 """The evaluate stage: scores, significance and null tests, from the sums of all tiles."""
 
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -45,19 +44,33 @@ def _improvements(sums: Sums, groups: list[int]) -> dict[str, Any]:
     scores: dict[str, Any] = {"noisy_improvement": None, "pure_improvement": None}
     for name in "noisy", "pure":
         if f"{name} by region" in sums:
-            both = (sums[f"{name} by {axis}"][:, groups].sum(axis=1) for axis in ("region", "error"))
+            both = (
+                sums[f"{name} by {axis}"][:, groups].sum(axis=1) for axis in ("region", "error")
+            )
             scores |= _improvement(name, *both)
     return scores
 
 
 def _frame_check(sums: Sums, frame: str) -> dict[str, Any]:
     """In the right frame galaxies point at their neighbours in both components."""
-    parts = np.array([jackknife.sigma(*jackknife.correlation(sums["shapes"], sums[f"radial_e{c}"])) for c in (1, 2)])
+    parts = np.array(
+        [
+            jackknife.sigma(*jackknife.correlation(sums["shapes"], sums[f"radial_e{c}"]))
+            for c in (1, 2)
+        ]
+    )
     flips, better = np.where(parts < 0, -1, 1), None
     # The parts are equal in size in any of the frames, so each must be clear on its own.
-    if -parts[parts < 0].sum() / max((parts < 0).sum(), 1) ** 0.5 > FRAME_SIGMA and min(abs(parts)) > 2:
+    if (
+        -parts[parts < 0].sum() / max((parts < 0).sum(), 1) ** 0.5 > FRAME_SIGMA
+        and min(abs(parts)) > 2
+    ):
         signs = tuple(flips * SIGNS[frame])
-        names = {(1, -1): "mirrored (e2 negated)", (-1, 1): "mirrored (e1 negated)", (-1, -1): "turned by 90 degrees"}
+        names = {
+            (1, -1): "mirrored (e2 negated)",
+            (-1, 1): "mirrored (e1 negated)",
+            (-1, -1): "turned by 90 degrees",
+        }
         change = names[tuple(flips)]
         on_sky = next(name for name in SIGNS if SIGNS[name] == signs)
         better = {"change": change, "frame": f"x-y {change}" if frame == "x-y" else on_sky}
@@ -73,10 +86,18 @@ def _tenths(fine: np.ndarray) -> np.ndarray:
 
 def _trend(fine: np.ndarray) -> dict[str, list[float]]:
     count, value, score, square, *calibration = _tenths(fine)
-    trend = {"mean": value / count, "improvement": 100 * score / count, "error": 100 * np.sqrt(square) / count}
+    trend = {
+        "mean": value / count,
+        "improvement": 100 * score / count,
+        "error": 100 * np.sqrt(square) / count,
+    }
     if calibration:
         weight, observed, predicted, square = calibration
-        trend |= {"observed_cos": observed / weight, "predicted_cos": predicted / weight, "cos_error": np.sqrt(square) / weight}
+        trend |= {
+            "observed_cos": observed / weight,
+            "predicted_cos": predicted / weight,
+            "cos_error": np.sqrt(square) / weight,
+        }
     return {name: values.tolist() for name, values in trend.items()}
 
 
@@ -94,7 +115,9 @@ def _galaxy_shape(pairs: np.ndarray) -> dict[str, Any]:
     return result
 
 
-def _significance(sums: Sums, about: dict[str, Any], trained_here: list[dict[str, Any]]) -> dict[str, Any]:
+def _significance(
+    sums: Sums, about: dict[str, Any], trained_here: list[dict[str, Any]]
+) -> dict[str, Any]:
     def test(name: str, inflation: float) -> tuple[float, float]:
         mean, error = jackknife.correlation(sums["shapes"], sums[name])
         return mean, inflation * error
@@ -105,13 +128,25 @@ def _significance(sums: Sums, about: dict[str, Any], trained_here: list[dict[str
     return {
         "detection_sigma": jackknife.sigma(mean, error),
         "b_mode_sigma": jackknife.sigma(*test("b_mode", 1)),
-        "linear_detection_sigma": jackknife.sigma(*test("linear", jackknife.MUTUAL_TRAINING)) if "linear" in sums else None,
+        "linear_detection_sigma": jackknife.sigma(*test("linear", jackknife.MUTUAL_TRAINING))
+        if "linear" in sums
+        else None,
         "lensing_only_sigma": response and jackknife.sigma(lensing, error),
-        "training_noisy_improvement": float(np.mean([fit["training_improvement"] for fit in trained_here])),
-        "mean_e": (sums["shapes"][:, 1:].sum(axis=0) / sums["shapes"][:, 0].sum() * SIGNS[about["frame"]]).tolist(),
+        "training_noisy_improvement": float(
+            np.mean([fit["training_improvement"] for fit in trained_here])
+        ),
+        "mean_e": (
+            sums["shapes"][:, 1:].sum(axis=0) / sums["shapes"][:, 0].sum() * SIGNS[about["frame"]]
+        ).tolist(),
         "frame_check": _frame_check(sums, about["frame"]),
-        "trends": {name: _trend(sums[f"by {name}"]) for name in ("redshift", "density", "kappa") if f"by {name}" in sums},
-        "galaxy_shape_correlation": _galaxy_shape(sums["pairs"]) if sums["pairs"].ndim > 1 else None,
+        "trends": {
+            name: _trend(sums[f"by {name}"])
+            for name in ("redshift", "density", "kappa")
+            if f"by {name}" in sums
+        },
+        "galaxy_shape_correlation": _galaxy_shape(sums["pairs"])
+        if sums["pairs"].ndim > 1
+        else None,
     }
 
 
@@ -119,26 +154,31 @@ def _coverage(regions: FoldMap, models: Models) -> dict[str, Any]:
     centres = regions.grid.centres(regions.cells)
     places = np.stack(ra_dec_deg(centres), axis=1) if regions.grid.sky else centres[:, :2]
     theirs = models.fold_map
-    folds = theirs.fold(theirs.grid.of(places)) if theirs.grid.sky == regions.grid.sky else np.full(len(places), -1)
+    folds = (
+        theirs.fold(theirs.grid.of(places))
+        if theirs.grid.sky == regions.grid.sky
+        else np.full(len(places), -1)
+    )
     return {"sky": regions.grid.sky, "places": places.round(4).tolist(), "folds": folds.tolist()}
 
 
-def evaluate(catalog: Columns, graph: Columns, models: Models, predictions: Path, folder: Path, pool: Pool) -> None:
+def evaluate(
+    catalog: Columns, graph: Columns, models: Models, predictions: Path, folder: Path, pool: Pool
+) -> None:
     """Write `metrics.json`, and in `details.json` what only the figures need."""
-    about, regions = read_json(predictions / "_about.json"), FoldMap.of(catalog, models.fold_map.folds)
+    about, regions = (
+        read_json(predictions / "_about.json"),
+        FoldMap.of(catalog, models.fold_map.folds),
+    )
     shapes = int(catalog.index("census")[:, SHAPES].sum())
-    reader, paths = TileReader(catalog, graph, regions, about["frame"], shapes), sorted(predictions.glob("tile-*.parquet"))
+    reader, paths = (
+        TileReader(catalog, graph, regions, about["frame"], shapes),
+        sorted(predictions.glob("tile-*.parquet")),
+    )
     sums: Sums = {}
-    lock = threading.Lock()
-
-    def add_tile(path: Path) -> tuple[float, int]:
-        tile_sums, peak = reader.sums(path)
-        with lock:
-            for name, values in tile_sums.items():
-                sums[name] = sums.get(name, 0) + values
-        return peak
-
-    peaks = pool.map("scoring tiles", add_tile, paths)
+    each, peaks = zip(*pool.map("scoring tiles", reader.sums, paths))
+    for tile_sums in each:
+        sums |= {name: sums.get(name, 0) + values for name, values in tile_sums.items()}
     groups, (galaxies, kappa, e1, e2) = catalog.attrs["groups"], sums["all"]
     metrics = {
         "format": FORMAT,

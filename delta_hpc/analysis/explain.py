@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
+from scipy.spatial import cKDTree
 
 from delta_hpc.analysis.patch import surroundings
 from delta_hpc.analysis.permutation import permutation_test
@@ -26,7 +27,7 @@ from delta_hpc.model.spec import Models
 
 FORMAT = 1
 SAMPLED_CHUNKS = 32
-FEWEST_FOR_UMAP = 30
+FEWEST_FOR_UMAP, UMAP_NEIGHBOURS = 30, 15
 SEPARATION_BINS = 10
 
 
@@ -60,11 +61,15 @@ def _embedding(setup: Setup, ensemble: Ensemble, sample: np.ndarray) -> dict[str
     rows = np.union1d(sample, cluster)
     tiles = map(ensemble.feed.cut, split_rows(rows, 4096))
     sizes = torch.cat([ensemble.networks[0].latent(tile)[1].norm(dim=0) for tile in tiles])
+    sizes = sizes.cpu().numpy()
+    # Exact neighbours take a moment here; UMAP's own search would compile for a minute.
+    distances, nearest = cKDTree(sizes).query(sizes, UMAP_NEIGHBOURS)
+    graph = nearest.astype(np.int32), distances.astype(np.float32)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # UMAP says that a seed makes it serial, and the like
         from umap import UMAP
 
-        places = UMAP(random_state=0).fit_transform(sizes.cpu().numpy())
+        places = UMAP(UMAP_NEIGHBOURS, precomputed_knn=graph, random_state=0).fit_transform(sizes)
     places = np.nan_to_num(places).astype(float).round(4)
     return {
         "places": places[rows.searchsorted(sample)].tolist(),
@@ -74,7 +79,9 @@ def _embedding(setup: Setup, ensemble: Ensemble, sample: np.ndarray) -> dict[str
     }
 
 
-def _shapley(ensemble: Ensemble, rows: np.ndarray, folder: Path, rng: np.random.Generator) -> dict[str, Any]:
+def _shapley(
+    ensemble: Ensemble, rows: np.ndarray, folder: Path, rng: np.random.Generator
+) -> dict[str, Any]:
     neighbours, separation, values = shapley_values(ensemble, rows, rng)
     galaxy, slot = np.nonzero(neighbours >= 0)
     separation, values = separation[galaxy, slot], values[galaxy, slot]

@@ -40,6 +40,11 @@ def _log_x(axes: Any) -> None:
     _plain_numbers(axes.xaxis)
 
 
+def _half_width(offsets: np.ndarray) -> float:
+    """Enough for a cluster's members, without the field around it."""
+    return 1.5 * max(float(np.median(np.abs(offsets).max(axis=1))), 1e-3)
+
+
 def _map_axes(axes: Any, sky: bool, first: bool) -> None:
     axes.set(aspect="equal", xlabel=f"{'west' if sky else 'x'} (Mpc/h)")
     axes.set_ylabel(f"{'north' if sky else 'y'} (Mpc/h)" if first else "")
@@ -51,14 +56,30 @@ def coverage(data: Data) -> Figure:
     if data["sky"] and np.ptp((x + 180) % 360) < np.ptp(x) - 1:  # keep a field across RA 0 whole
         x = (x + 180) % 360 - 180
     for fold in np.unique(folds):
-        style = {"color": "0.6", "label": "no fold"} if fold < 0 else {"color": f"C{fold}", "label": f"fold {fold}"}
-        size = float(np.clip(30000 / len(x), 2, 60))
-        axes.scatter(x[folds == fold], y[folds == fold], size, marker="s", linewidths=0, rasterized=True, **style)
+        style = (
+            {"color": "0.6", "label": "no fold"}
+            if fold < 0
+            else {"color": f"C{fold}", "label": f"fold {fold}"}
+        )
+        size = float(np.clip(70000 / len(x), 4, 60))
+        axes.scatter(
+            x[folds == fold],
+            y[folds == fold],
+            size,
+            marker="s",
+            linewidths=0,
+            rasterized=True,
+            **style,
+        )
     if data["sky"]:
         axes.invert_xaxis()
     labels = ("RA (deg)", "Dec (deg)") if data["sky"] else ("x (Mpc/h)", "y (Mpc/h)")
     axes.set(xlabel=labels[0], ylabel=labels[1], aspect="equal")
-    legend = axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), ncols=1 + folds.max() // 16 if folds.max() > 0 else 1)
+    legend = axes.legend(
+        loc="center left",
+        bbox_to_anchor=(1, 0.5),
+        ncols=1 + folds.max() // 16 if folds.max() > 0 else 1,
+    )
     for handle in legend.legend_handles:
         handle.set_sizes([40])
     return figure
@@ -80,7 +101,10 @@ def losses(history: list[Data], fits: list[Data]) -> Figure:
     figure, (axes,) = _figure(1, 7.0)
     for fold, fit in enumerate(fits):
         steps = [r for r in history if r["fold"] == fold and r["phase"] == "likelihood"]
-        for key, style in ("loss", {"alpha": 0.3, "linewidth": 0.8}), ("validation_loss", {"label": f"fold {fold}"}):
+        for key, style in (
+            ("loss", {"alpha": 0.3, "linewidth": 0.8}),
+            ("validation_loss", {"label": f"fold {fold}"}),
+        ):
             known = [(r["step"], r[key]) for r in steps if r[key] is not None]
             axes.plot(*np.reshape(known, (-1, 2)).T, color=f"C{fold}", **style)
         if fit["validation_loss"] is not None:
@@ -94,18 +118,26 @@ def losses(history: list[Data], fits: list[Data]) -> Figure:
 def alignment_map(data: Data, sky: bool) -> Figure:
     figure, panels = _figure(len(data["angles_rad"]), 3.5, 3.5)
     offsets = np.array(data["offsets"])
-    half = 1.3 * max(np.percentile(np.abs(offsets).max(axis=1), 75), 1e-3)
+    half = _half_width(offsets)
     for axes, (title, angles) in zip(panels, data["angles_rad"].items()):
         angle = np.array(angles, float)
         known = np.isfinite(angle)
         stick = half / 16 * np.stack([np.cos(angle), np.sin(angle)], axis=1)
         segments = np.stack([offsets - stick, offsets + stick], axis=1)[known]
-        lines = LineCollection(list(segments), array=np.degrees(angle[known]), cmap="hsv", norm=Normalize(0, 180), linewidths=1.6)
+        lines = LineCollection(
+            list(segments),
+            array=np.degrees(angle[known]),
+            cmap="hsv",
+            norm=Normalize(0, 180),
+            linewidths=1.6,
+        )
         axes.add_collection(lines)
         axes.plot(*offsets[~known].T, ".", color="0.6", markersize=3)
         axes.set(title=title, xlim=(-half, half), ylim=(-half, half), facecolor="0.12")
         _map_axes(axes, sky, axes is panels[0])
-    figure.colorbar(lines, ax=panels, label="angle on the map (deg)", shrink=0.75, ticks=[0, 45, 90, 135, 180])
+    figure.colorbar(
+        lines, ax=panels, label="angle on the map (deg)", shrink=0.75, ticks=[0, 45, 90, 135, 180]
+    )
     return figure
 
 
@@ -139,7 +171,13 @@ def galaxy_shape(data: Data) -> Figure:
     edges = np.array(data["edges_mpc_h"])
     centres = np.sqrt(edges[1:] * edges[:-1])
     for name, nudge in ("before", 0.98), ("after", 1.02):
-        axes.errorbar(centres * nudge, centres * data[name], centres * data[f"{name}_error"], label=f"{name} subtraction", **_POINTS)
+        axes.errorbar(
+            centres * nudge,
+            centres * data[name],
+            centres * data[f"{name}_error"],
+            label=f"{name} subtraction",
+            **_POINTS,
+        )
     axes.axhline(0, **_ZERO)
     axes.set(xlabel="transverse separation r (Mpc/h)", ylabel="r × mean radial ellipticity")  # noqa: RUF001
     _log_x(axes)
@@ -151,7 +189,13 @@ def permutation(results: list[Data]) -> Figure:
     figure, (axes,) = _figure(1, 6.0, 1.2 + 0.35 * len(results))
     for place, result in enumerate(results):
         axes.plot(result["lost"], [place + 0.2] * len(result["lost"]), ".", color="0.6")
-        axes.errorbar(result["mean"], place, xerr=result["error"], color="C3" if result["informative"] else "C0", **_POINTS)
+        axes.errorbar(
+            result["mean"],
+            place,
+            xerr=result["error"],
+            color="C3" if result["informative"] else "C0",
+            **_POINTS,
+        )
     axes.axvline(0, **_ZERO)
     axes.set_yticks(range(len(results)), [result["property"][:40] for result in results])
     axes.set(xlabel="noisy improvement lost by shuffling (points)", ylim=(len(results) - 0.4, -0.6))
@@ -161,7 +205,9 @@ def permutation(results: list[Data]) -> Figure:
 def latent_space(data: Data) -> Figure:
     figure, (axes,) = _figure(1, 6.0, 4.2)
     norm = LogNorm(*np.percentile(data["density"], [1, 99]) * [0.99, 1.01])
-    points = axes.scatter(*np.array(data["places"]).T, 5, data["density"], norm=norm, linewidths=0, rasterized=True)
+    points = axes.scatter(
+        *np.array(data["places"]).T, 5, data["density"], norm=norm, linewidths=0, rasterized=True
+    )
     axes.set(xlabel="UMAP component 1", ylabel="UMAP component 2")
     _plain_numbers(figure.colorbar(points, label="local density (h³/Mpc³)").ax.yaxis)
     return figure
@@ -170,7 +216,7 @@ def latent_space(data: Data) -> Figure:
 def cluster(data: Data, sky: bool) -> Figure:
     figure, panels = _figure(2, 4.5, 3.6)
     offsets = np.array(data["cluster_offsets"])
-    half = 1.3 * max(np.percentile(np.abs(offsets).max(axis=1), 75), 1e-3)
+    half = _half_width(offsets)
     for number, (axes, values) in enumerate(zip(panels, np.array(data["cluster_places"]).T), 1):
         figure.colorbar(axes.scatter(*offsets.T, 22, values), label=f"UMAP component {number}")
         axes.set(xlim=(-half, half), ylim=(-half, half))
@@ -180,7 +226,9 @@ def cluster(data: Data, sky: bool) -> Figure:
 
 def shapley(data: Data) -> Figure:
     figure, (axes,) = _figure()
-    axes.errorbar(np.maximum(data["separation_mpc_h"], 1e-3), data["mean"], data["error"], **_POINTS)
+    axes.errorbar(
+        np.maximum(data["separation_mpc_h"], 1e-3), data["mean"], data["error"], **_POINTS
+    )
     axes.axhline(0, **_ZERO)
     axes.set(xlabel="separation (Mpc/h)", ylabel="mean Shapley value (share of κ)")
     _log_x(axes)

@@ -55,7 +55,9 @@ class _Offered(Columns):
             return self.catalog.take(name, rows)
         values = self._properties(rows)
         if self.shuffled is not None:
-            values[:, self.shuffled] = self.pool[scramble(rows, self.seed, 2) % len(self.pool), self.shuffled]
+            values[:, self.shuffled] = self.pool[
+                scramble(rows, self.seed, 2) % len(self.pool), self.shuffled
+            ]
         return values
 
 
@@ -72,7 +74,8 @@ def _held_out_scores(trainer: Trainer, catalog: _Offered, test: Selection) -> np
 
     def losses(tile: Data) -> Tensor:
         scores = [agreement(trainer.network(tile), tile.direction, torch)]
-        for catalog.shuffled in range(len(catalog.names)):
+        for column in range(len(catalog.names)):
+            catalog.shuffled = column
             eta = trainer.network(feed.cut(tile.rows.cpu().numpy()))
             scores.append(agreement(eta, tile.direction, torch))
         catalog.shuffled = None
@@ -86,7 +89,9 @@ def _held_out_scores(trainer: Trainer, catalog: _Offered, test: Selection) -> np
     return trainer.total(tiles, losses, 2 * len(catalog.names)).reshape(-1, 2)
 
 
-def permutation_test(setup: Setup, models: Models, recipe: Recipe, settings: Explain) -> list[dict[str, Any]] | None:
+def permutation_test(
+    setup: Setup, models: Models, recipe: Recipe, settings: Explain
+) -> list[dict[str, Any]] | None:
     """For each property, over fresh trainings that take turns through the folds."""
     shapes = setup.catalog.index("census")[:, SHAPES].sum()
     if shapes < 1000:
@@ -104,7 +109,9 @@ def permutation_test(setup: Setup, models: Models, recipe: Recipe, settings: Exp
         for repeat in range(settings.repeats):
             fold, catalog.seed = repeat % fold_map.folds, recipe.seed + repeat
             training, validation = (_some(fold_map, cells, share) for cells in fold_map.split(fold))
-            trainer = setup.trainer(architecture, replace(recipe, seed=catalog.seed), (training, validation))
+            trainer = setup.trainer(
+                architecture, replace(recipe, seed=catalog.seed), (training, validation)
+            )
             trainer.start_from_linear_fit()
             while not trainer.schedule.finished:
                 if trainer.step()[1]:
@@ -112,13 +119,21 @@ def permutation_test(setup: Setup, models: Models, recipe: Recipe, settings: Exp
                         raise signals.interruption()
             trainer.finish()
             held_out = _some(fold_map, fold_map.cells[fold_map.fold(fold_map.cells) == fold], share)
-            results.append(_held_out_scores(trainer, catalog, Selection(catalog, held_out, with_shapes=True)))
+            results.append(
+                _held_out_scores(trainer, catalog, Selection(catalog, held_out, with_shapes=True))
+            )
             advance()
     lost, variance = np.array(results).T
     # Repeats that test on the same fold share its shape noise.
     noise = variance.mean(axis=1) / min(settings.repeats, fold_map.folds)
     errors = np.sqrt(np.maximum(lost.var(axis=1, ddof=1) / settings.repeats, noise))
     return [
-        {"property": name, "lost": each.tolist(), "mean": each.mean(), "error": error, "informative": bool(each.mean() > SIGNIFICANT_SIGMA * error)}
+        {
+            "property": name,
+            "lost": each.tolist(),
+            "mean": each.mean(),
+            "error": error,
+            "informative": bool(each.mean() > SIGNIFICANT_SIGMA * error),
+        }
         for name, each, error in zip(catalog.names, lost, errors)
     ]

@@ -23,7 +23,9 @@ MOST_CONFIG_CHARACTERS = 50_000
 Data = dict[str, Any]
 
 
-def _figures(ingested: Data, models: Models, metrics: Data, details: Data, explained: Data) -> Iterator[tuple[str, Figure]]:
+def _figures(
+    ingested: Data, models: Models, metrics: Data, details: Data, explained: Data
+) -> Iterator[tuple[str, Figure]]:
     sky = details["coverage"]["sky"]
     yield "coverage", figures.coverage(details["coverage"])
     if "separation_histogram" in (ingested["match"] or {}):
@@ -45,8 +47,18 @@ def _figures(ingested: Data, models: Models, metrics: Data, details: Data, expla
         yield "shapley", figures.shapley(explained["shapley"])
 
 
-def write_report(config: Config, ingested: Data, models: Models, evaluation: Path, explanation: Path | None, folder: Path) -> None:
-    metrics, details = read_json(evaluation / "metrics.json"), read_json(evaluation / "details.json")
+def write_report(
+    config: Config,
+    ingested: Data,
+    models: Models,
+    evaluation: Path,
+    explanation: Path | None,
+    folder: Path,
+) -> None:
+    metrics, details = (
+        read_json(evaluation / "metrics.json"),
+        read_json(evaluation / "details.json"),
+    )
     explained = read_json(explanation / "explanation.json") if explanation else {}
     images = {}
     with matplotlib.rc_context(figures.STYLE):
@@ -57,7 +69,10 @@ def write_report(config: Config, ingested: Data, models: Models, evaluation: Pat
             encoded = base64.b64encode((folder / f"{name}.png").read_bytes()).decode()
             images[name] = {"data": encoded, "width_px": round(90 * figure.get_figwidth())}
     environment = Environment(
-        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
     )
     page = environment.get_template("report.html.jinja").render(
         name=config.output.name,

@@ -15,7 +15,9 @@ ORDERS = 32  # random orders of arrival, each with its reverse
 COPIES_PER_TILE = 2**15
 
 
-def _for_tile(ensemble: Ensemble, rows: np.ndarray, fold: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _for_tile(
+    ensemble: Ensemble, rows: np.ndarray, fold: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     n, k = len(rows), ensemble.models.around.k
     arrival = rng.random((n, ORDERS, k)).argsort(axis=2)
     arrival = np.concatenate([arrival, k - 1 - arrival], axis=1)
@@ -33,11 +35,15 @@ def _for_tile(ensemble: Ensemble, rows: np.ndarray, fold: int, rng: np.random.Ge
     return separation, np.take_along_axis(np.diff(worth, axis=2), arrival, axis=2).mean(axis=1)
 
 
-def shapley_values(ensemble: Ensemble, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def shapley_values(
+    ensemble: Ensemble, rows: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """[n, k] each: the neighbours of `rows`, their separations in Mpc/h, and their values."""
     k, folds = ensemble.models.around.k, ensemble.folds(rows)
     separation, values = np.empty((2, len(rows), k), np.float32)
     for fold in np.unique(folds):
-        for some in split_rows(np.flatnonzero(folds == fold), max(1, COPIES_PER_TILE // (2 * ORDERS * (k + 1)))):
+        for some in split_rows(
+            np.flatnonzero(folds == fold), max(1, COPIES_PER_TILE // (2 * ORDERS * (k + 1)))
+        ):
             separation[some], values[some] = _for_tile(ensemble, rows[some], fold, rng)
     return ensemble.feed.graph.take("neighbours", rows), separation, values

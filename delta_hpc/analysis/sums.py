@@ -51,14 +51,18 @@ class TileReader:
         if "wide" in self.graph:
             wide = self.graph.take("wide", rows)
         else:
-            parts = [wide_quadrupoles(self.catalog, rows[p], RADIAL_REACH) for p in self._compact(rows)]
+            parts = [
+                wide_quadrupoles(self.catalog, rows[p], RADIAL_REACH) for p in self._compact(rows)
+            ]
             wide = np.concatenate(parts)
         scale = (KNOTS[1:-1] * (1 + wide[:, 0])) ** -0.5
         return np.einsum("ncs,ns->cn", wide[:, 1:], scale)
 
     def _scores(self, name: str, rows: np.ndarray, region: np.ndarray, score: np.ndarray) -> Sums:
         groups = max(1, len(self.catalog.attrs["groups"]))
-        group = self.catalog.take("group", rows).astype(int) if "group" in self.catalog else 0 * rows
+        group = (
+            self.catalog.take("group", rows).astype(int) if "group" in self.catalog else 0 * rows
+        )
         error_bin = np.minimum((1 - score) / 2 * ERROR_BINS, ERROR_BINS - 1).astype(int)
         return {
             f"{name} by {axis}": _binned(bins * groups + group, count * groups, np.ones(len(rows)), score)
@@ -66,19 +70,36 @@ class TileReader:
             for axis, bins, count in (("region", region, self.region_count), ("error", error_bin, ERROR_BINS))
         }  # fmt: skip
 
-    def _pair_sums(self, rows: np.ndarray, region: np.ndarray, weight: np.ndarray, e: np.ndarray, e_ia: np.ndarray) -> np.ndarray:
+    def _pair_sums(
+        self,
+        rows: np.ndarray,
+        region: np.ndarray,
+        weight: np.ndarray,
+        e: np.ndarray,
+        e_ia: np.ndarray,
+    ) -> np.ndarray:
         """[regions, rings, 3]: the pairs' weight, and their radial e before and after."""
         sample = np.flatnonzero(rows % -(-self.shapes // CORRELATION_SHAPES) == 0)
-        pieces = [annulus_sums(self.catalog, rows[sample[p]]) for p in self._compact(rows[sample]) if len(p)]
+        pieces = [
+            annulus_sums(self.catalog, rows[sample[p]])
+            for p in self._compact(rows[sample])
+            if len(p)
+        ]
         if not pieces:
             return np.zeros(1)
         count, q1, q2 = np.concatenate(pieces).T * weight[sample]
         before, after = (q1 * x[0, sample] + q2 * x[1, sample] for x in (e, e - e_ia))
-        return np.stack([_binned(region[sample], self.region_count, *t) for t in zip(count, before, after)], axis=1)
+        return np.stack(
+            [_binned(region[sample], self.region_count, *t) for t in zip(count, before, after)],
+            axis=1,
+        )
 
     def _shape_sums(self, columns: dict[str, np.ndarray]) -> Sums:
         catalog, rows, region = self.catalog, columns["row"], columns["region"]
-        weight, e = catalog.take("weight", rows).astype(float), catalog.take("e", rows).T.astype(float, order="C")
+        weight, e = (
+            catalog.take("weight", rows).astype(float),
+            catalog.take("e", rows).T.astype(float, order="C"),
+        )
         signs, radial = np.array(frames.SIGNS[self.frame])[:, None], self._radial_template(rows)
         predictors = {
             name: signs * np.stack([columns[f"e1_{name}"], columns[f"e2_{name}"]])
@@ -86,7 +107,11 @@ class TileReader:
             if f"e1_{name}" in columns
         }
         e_ia = predictors["ia"]
-        predictors |= {"b_mode": np.stack([-e_ia[1], e_ia[0]]), "radial_e1": radial * [[1], [0]], "radial_e2": radial * [[0], [1]]}
+        predictors |= {
+            "b_mode": np.stack([-e_ia[1], e_ia[0]]),
+            "radial_e1": radial * [[1], [0]],
+            "radial_e2": radial * [[0], [1]],
+        }
         sums = {"shapes": _binned(region, self.region_count, weight, *(weight * e))}
         for name, p in predictors.items():
             product = weight * (p[0] * e[0] + p[1] * e[1])
@@ -97,8 +122,14 @@ class TileReader:
         score, ones = frames.agreement(direction, e), np.ones(len(rows))
         sums |= self._scores("noisy", rows, region, score)
         cos = (direction[0] * e[0] + direction[1] * e[1]) / np.sqrt(e[0] ** 2 + e[1] ** 2)
-        sums["confidence"] = _binned(np.minimum((1 - score) * 6, 11).astype(int), 12, ones, np.sqrt(kappa))
-        quantities = {"kappa": kappa, "density": self.graph.take("density", rows), "redshift": columns.get("redshift")}
+        sums["confidence"] = _binned(
+            np.minimum((1 - score) * 6, 11).astype(int), 12, ones, np.sqrt(kappa)
+        )
+        quantities = {
+            "kappa": kappa,
+            "density": self.graph.take("density", rows),
+            "redshift": columns.get("redshift"),
+        }
         for name, values in quantities.items():
             if values is not None:
                 low, high = LOG_RANGES[name]
@@ -106,19 +137,28 @@ class TileReader:
                 bins = np.clip(place * FINE_BINS, 0, FINE_BINS - 1).astype(int)
                 terms = [ones, values, score, score**2]
                 if name == "kappa":
-                    terms += [weight, weight * cos, weight * i1e(kappa) / i0e(kappa), (weight * cos) ** 2]
+                    terms += [
+                        weight,
+                        weight * cos,
+                        weight * i1e(kappa) / i0e(kappa),
+                        (weight * cos) ** 2,
+                    ]
                 sums[f"by {name}"] = _binned(bins, FINE_BINS, *terms)
         return sums
 
     def _read(self, path: Path) -> dict[str, np.ndarray]:
         with pq.ParquetFile(path) as file:
             wanted = "row", "has_shape", "angle_rad", "kappa", "redshift"
-            names = [n for n in file.schema_arrow.names if n in wanted or n.endswith(("_ia", "_linear"))]
+            names = [
+                n for n in file.schema_arrow.names if n in wanted or n.endswith(("_ia", "_linear"))
+            ]
             table = file.read(names, use_threads=False)
         columns = {name: table[name].to_numpy() for name in names}
         columns["row"] = columns["row"].astype(np.int64)
         direction = frames.from_angle(columns.pop("angle_rad").astype(np.float32))
-        columns["direction"] = frames.convert(direction, self.frame) * (columns["kappa"] > 0)[:, None]
+        columns["direction"] = (
+            frames.convert(direction, self.frame) * (columns["kappa"] > 0)[:, None]
+        )
         return columns
 
     def sums(self, path: Path) -> tuple[Sums, tuple[float, int]]:
@@ -126,7 +166,9 @@ class TileReader:
         catalog, columns = self.catalog, self._read(path)
         rows, shaped, sums = columns["row"], columns["has_shape"], {}
         region = columns["region"] = self.regions.region(catalog.take("cell", rows))
-        sums["all"] = np.array([len(rows), *(columns[n].sum(dtype=float) for n in ("kappa", "e1_ia", "e2_ia"))])
+        sums["all"] = np.array(
+            [len(rows), *(columns[n].sum(dtype=float) for n in ("kappa", "e1_ia", "e2_ia"))]
+        )
         if shaped.any():
             sums |= self._shape_sums({name: values[shaped] for name, values in columns.items()})
         if "truth" in catalog:
@@ -143,7 +185,9 @@ class TileReader:
         rows, inside, places = np.intersect1d(rows, columns["row"], return_indices=True)
         panels = {"Observed": "e", "Predicted": None, "True": "truth"}
         angles = {
-            title: map_angles_rad(catalog, catalog.take(name, rows) if name else columns["direction"][places])
+            title: map_angles_rad(
+                catalog, catalog.take(name, rows) if name else columns["direction"][places]
+            )
             for title, name in panels.items()
             if name is None or name in catalog
         }

@@ -11,24 +11,33 @@ def counted(counts: dict[str, int]) -> str:
 
 def data_lines(ingested: dict[str, Any]) -> list[str]:
     galaxies, match = ingested["galaxies"], ingested["match"]
-    lines = [f"{galaxies:,} galaxies kept of {ingested['read']:,} rows; {ingested['with_shape']:,} have shapes."]
+    lines = [
+        f"{galaxies:,} galaxies kept of {ingested['read']:,} rows; {ingested['with_shape']:,} have shapes."
+    ]
     for title, counts in (
         ("Dropped", ingested["dropped"]),
         ("Kept without a shape", ingested["no_shape"]),
         ("Missing property values, replaced by the mean", ingested["missing_properties"]),
-        ("Also", {"empty files": ingested["empty_files"], "rows without an ID": ingested["missing_ids"]}),
+        (
+            "Also",
+            {"empty files": ingested["empty_files"], "rows without an ID": ingested["missing_ids"]},
+        ),
     ):
         if counted(counts):
             lines.append(f"{title} ({counted(counts)}).")
     if match:
-        lines.append(f"{match['matched'] / galaxies:.1%} of the galaxies matched one of {match['shapes_read']:,} shape rows.")
+        lines.append(
+            f"{match['matched'] / galaxies:.1%} of the galaxies matched one of {match['shapes_read']:,} shape rows."
+        )
     if match and "matched_by_chance" in match:
         lines[-1] += (
             f" The median separation is {match['median_separation_arcsec']:.2f} arcsec, and a "
             f"shifted copy matches {match['matched_by_chance'] / galaxies:.2%}."
         )
         if match["matched_by_chance"] > match["matched"] / 2:
-            lines.append("Warning: chance explains most matches. Check the positions and the radius.")
+            lines.append(
+                "Warning: chance explains most matches. Check the positions and the radius."
+            )
     return lines
 
 
@@ -60,8 +69,14 @@ def warnings(metrics: dict[str, Any]) -> list[str]:
             "Are the shapes' axes turned against the positions'?"
         )
     lensing = metrics["lensing_only_sigma"]
-    if lensing and metrics["detection_sigma"] >= HINT_SIGMA and lensing > metrics["detection_sigma"] / 3:
-        found.append(f"Lensing alone would reach {lensing:.1f} sigma: much of the signal may be lensing.")
+    if (
+        lensing
+        and metrics["detection_sigma"] >= HINT_SIGMA
+        and lensing > metrics["detection_sigma"] / 3
+    ):
+        found.append(
+            f"Lensing alone would reach {lensing:.1f} sigma: much of the signal may be lensing."
+        )
     return found
 
 

@@ -193,7 +193,9 @@ def _check_shape(shape: Shape | None, role: str, tally: Tally) -> None:
     if extent > 360.001:
         raise InputError(f"{found}, beyond ±360 degrees. Check the column, or cut those rows.")
     if shape.unit == "deg" and 1 < extent < 6.3 and tally.counts[f"{role} fractions"] >= 20:
-        raise InputError(f"{found}, too little for degrees. It is likely in radians: set unit: rad.")
+        raise InputError(
+            f"{found}, too little for degrees. It is likely in radians: set unit: rad."
+        )
 
 
 def check_units(source: Catalog | Shapes, tally: Tally) -> None:

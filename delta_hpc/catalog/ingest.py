@@ -43,7 +43,9 @@ def _read(work: Path, job: Job) -> dict[str, Any]:
     return {"tally": vars(tally), "parts": parts}
 
 
-def _without_duplicates(pool: Pool, work: Path, parts: Parts, catalog: Catalog, tally: Tally) -> Parts:
+def _without_duplicates(
+    pool: Pool, work: Path, parts: Parts, catalog: Catalog, tally: Tally
+) -> Parts:
     search = ids.DuplicateSearch(work, parts.paths, parts.id_type, catalog.duplicates)
     pool.map("hashing IDs", search.hash_part, range(len(parts)))
     found = pool.map("checking IDs", search.search_range, range(len(parts)))
@@ -73,7 +75,9 @@ def _geometry(config: Config, tally: Tally) -> dict[str, Any]:
         corner, top = np.array([tally.ranges[f"coordinate {name}"] for name in position.columns]).T
         extent = np.maximum(top - corner, 1e-6)
         side = extent.max()
-        cells = Cells(sky=False, x0=float(corner[0]), y0=float(corner[1]), side=float(extent[:2].max()))
+        cells = Cells(
+            sky=False, x0=float(corner[0]), y0=float(corner[1]), side=float(extent[:2].max())
+        )
     return {"space": space, "corner": corner, "side": side, "cells": cells, "distances": distances}
 
 
@@ -131,7 +135,11 @@ def ingest(
         **_geometry(config, tally),
     )
     shape = config.shape
-    described = shape and {"frame": shape.frame, "kind": shape.kind, "angles_only": bool(shape.angle)}
+    described = shape and {
+        "frame": shape.frame,
+        "kind": shape.kind,
+        "angles_only": bool(shape.angle),
+    }
     summary = sorter.run(pool, chunk_rows, batch_rows, {"shape": described})
     if shape and not summary["with_shape"] and not config.predict.model:
         raise InputError(

@@ -87,7 +87,9 @@ class _Match:
             return runs.with_column(table, "separation", separation)
 
         if self.shapes.id:
-            first, last = (keys.searchsorted(runs.column(shapes, "key"), s) for s in ("left", "right"))
+            first, last = (
+                keys.searchsorted(runs.column(shapes, "key"), s) for s in ("left", "right")
+            )
             shape = np.repeat(np.arange(len(shapes)), last - first)
             galaxy = first[shape] + np.arange(len(shape)) - shape.searchsorted(shape)
             same = pc.equal(galaxies["id"].take(galaxy), shapes["id"].take(shape)).to_numpy()
@@ -183,7 +185,9 @@ def _no_match(shapes: Shapes, galaxies: Tally, others: Tally) -> InputError:
         a[1] < b[0] or b[1] < a[0]
         for a, b in ((galaxies.ranges[n], others.ranges[n]) for n in ("RA", "Dec"))
     ):
-        cause = "The footprints do not overlap: check the files, and whether ra and dec are swapped."
+        cause = (
+            "The footprints do not overlap: check the files, and whether ra and dec are swapped."
+        )
     else:
         cause = (
             f"They overlap, so an astrometric offset likely exceeds shapes.match_arcsec "

@@ -55,7 +55,9 @@ def read_range(paths: Iterable[Path], keys: KeyRange) -> pa.Table:
 
 def even_ranges(count: int) -> list[KeyRange]:
     """Equal ranges of hashed keys."""
-    return [(i * (MAX_KEY + 1) // count, (i + 1) * (MAX_KEY + 1) // count - 1) for i in range(count)]
+    return [
+        (i * (MAX_KEY + 1) // count, (i + 1) * (MAX_KEY + 1) // count - 1) for i in range(count)
+    ]
 
 
 def hashed(integers: np.ndarray) -> np.ndarray:

@@ -47,7 +47,9 @@ class Job:
             yield pa.concat_tables(waiting).combine_chunks()
 
 
-def plan_jobs(source: Catalog | Shapes, files: list[Path], batch_rows: int) -> tuple[list[Job], int]:
+def plan_jobs(
+    source: Catalog | Shapes, files: list[Path], batch_rows: int
+) -> tuple[list[Job], int]:
     """The jobs, and the number of empty files. Opens each file, so a missing column stops early."""
     request = Request(needed_columns(source), source.table, batch_rows)
     plans = [readers.plan(path, request) for path in files]

@@ -92,7 +92,9 @@ class Sorter:
         for name in "e", "truth":
             if f"{name}1" in table.column_names:
                 arrays[name] = runs.matrix(table, f"{name}1", f"{name}2")
-        return arrays | {n: runs.column(table, n) for n in ("weight", "group") if n in table.schema.names}
+        return arrays | {
+            n: runs.column(table, n) for n in ("weight", "group") if n in table.schema.names
+        }
 
     def write_chunks(self, task: tuple[int, int, int, runs.KeyRange]) -> list[dict[str, Any]]:
         first_chunk, skip, count, keys = task
@@ -125,14 +127,20 @@ class Sorter:
         for row in range(0, self.rows, task_rows):
             count = min(task_rows, self.rows - row)
             first, last = before[0].searchsorted([row, row + count - 1], "right") - 1
-            tasks.append((row // chunk_rows, row - before[0, first], count, (starts[first], ends[last])))
+            tasks.append(
+                (row // chunk_rows, row - before[0, first], count, (starts[first], ends[last]))
+            )
         return tasks
 
-    def run(self, pool: Pool, chunk_rows: int, batch_rows: int, attrs: dict[str, Any]) -> dict[str, Any]:
+    def run(
+        self, pool: Pool, chunk_rows: int, batch_rows: int, attrs: dict[str, Any]
+    ) -> dict[str, Any]:
         """Write the store. Returns what only the sorted rows can tell."""
         found = pool.map("ordering rows", self.sort_part, range(len(self.parts)))
         sample = np.array([cell for part in found for cell in part["cells"]], np.int64)
-        cells = self.cells.at(self.cells.finest_level(sample, min(max(self.rows // 8, 64), MOST_CELLS)))
+        cells = self.cells.at(
+            self.cells.finest_level(sample, min(max(self.rows // 8, 64), MOST_CELLS))
+        )
         missing_ids = sum(part["missing_ids"] for part in found)
         example = self._arrays(runs.read(self._runs[0])[:0], cells, missing_ids > 0)
         attrs = attrs | {
@@ -143,9 +151,13 @@ class Sorter:
             "properties": self.properties,
             "groups": self.groups,
         }
-        store.create(self.path, attrs, {name: (a.shape[1:], a.dtype) for name, a in example.items()})
+        store.create(
+            self.path, attrs, {name: (a.shape[1:], a.dtype) for name, a in example.items()}
+        )
         tasks = self._tasks(chunk_rows, max(1, batch_rows // chunk_rows) * chunk_rows)
-        chunks = [c for task in pool.map("writing the store", self.write_chunks, tasks) for c in task]
+        chunks = [
+            c for task in pool.map("writing the store", self.write_chunks, tasks) for c in task
+        ]
         catalog = store.Store(self.path, writable=True)
         catalog.write_index("bounds", np.array([chunk["bounds"] for chunk in chunks]))
         census = np.concatenate([np.array(chunk["census"]).T for chunk in chunks])
@@ -160,10 +172,14 @@ class Sorter:
         return {
             "with_shape": int(census[:, 3].sum()),
             "missing_ids": missing_ids,
-            "missing_properties": dict(zip(self.properties, (self.rows - count).astype(int).tolist())),
+            "missing_properties": dict(
+                zip(self.properties, (self.rows - count).astype(int).tolist())
+            ),
             "digests": {
                 "positions": content(["position"], []),
-                "training": content(["position", "e", "weight", "properties"], ["cells", "shape", "properties"]),
+                "training": content(
+                    ["position", "e", "weight", "properties"], ["cells", "shape", "properties"]
+                ),
                 "all": content(sorted(example), ["shape", "groups"]),
             },
         }

@@ -14,7 +14,9 @@ def locked(path: Path, *, shared: bool = False, wait: bool = False) -> Iterator[
     """Yield the descriptor. A child process that inherits it holds the lock too."""
     with path.open("a+") as file:
         try:
-            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(
+                file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
+            )
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 raise InputError(

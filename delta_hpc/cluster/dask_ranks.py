@@ -27,7 +27,12 @@ def on_ranks(world: World, threads: int, work: Callable[[Any], Any]) -> Any:
 
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     host = "127.0.0.1" if world.local_size == world.size else socket.gethostname()
-    options: dict[str, Any] = {"host": host, "protocol": "tls", "memory_limit": 0, "dashboard_address": None}
+    options: dict[str, Any] = {
+        "host": host,
+        "protocol": "tls",
+        "memory_limit": 0,
+        "dashboard_address": None,
+    }
 
     async def serve(address: str, credentials: dict[str, str]) -> None:
         security = Security(require_encryption=True, **credentials)
@@ -49,7 +54,9 @@ def on_ranks(world: World, threads: int, work: Callable[[Any], Any]) -> Any:
                 **options,
             )
             with cluster, Client(cluster, set_as_default=False) as client:
-                world.gather([cluster.scheduler_address, {n: getattr(security, n) for n in _CREDENTIALS}])
+                world.gather(
+                    [cluster.scheduler_address, {n: getattr(security, n) for n in _CREDENTIALS}]
+                )
                 client.wait_for_workers(world.size)
                 result = work(client)
     return world.gather(result)[0]

@@ -27,7 +27,9 @@ def run_team(arguments: list[str], size: int, folder: Path, inherit: list[int]) 
             environment = os.environ | shared | {"RANK": str(rank)}
             # -P: a file in the working directory must not stand in for a module.
             command = [sys.executable, "-P", *arguments]
-            team.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=inherit))
+            team.append(
+                subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=inherit)
+            )
         forwarded = False
         while None in (statuses := [rank.poll() for rank in team]) and not any(statuses):
             if signals.requested() and not forwarded:

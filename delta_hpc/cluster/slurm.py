@@ -22,14 +22,18 @@ def site_profile(site: str) -> dict[str, Any]:
     return yaml.safe_load((TEMPLATES / "sites" / f"{site}.yaml").read_bytes())
 
 
-def fill(template: str, options: dict[str, Any], setup: list[str], python: str, config: Path) -> str:
+def fill(
+    template: str, options: dict[str, Any], setup: list[str], python: str, config: Path
+) -> str:
     """The template with its resources and settings replaced. sbatch has no quoting to rely on."""
     lines = []
     for name, value in options.items():
         if value is None:
             continue
         if not _SAFE_VALUE.fullmatch(str(value)):
-            raise InputError(f"slurm.{name}: {value!r} holds characters that sbatch cannot take. Remove them.")
+            raise InputError(
+                f"slurm.{name}: {value!r} holds characters that sbatch cannot take. Remove them."
+            )
         lines.append(f"#SBATCH --{name}={value}")
     lines += ["", *setup, f"python={shlex.quote(python)}", f"set -- {shlex.quote(str(config))}", ""]
     return _FILLED.sub(lambda _: "\n".join(lines), (TEMPLATES / f"{template}.sbatch").read_text())
@@ -47,7 +51,11 @@ def submit_chain(scripts: list[Path]) -> list[str]:
     """Submit all of them or none, each from its own folder. The first is held until `release`."""
     jobs: list[str] = []
     for script in scripts:
-        waits = [f"--dependency=afterok:{jobs[-1]}", "--kill-on-invalid-dep=yes"] if jobs else ["--hold"]
+        waits = (
+            [f"--dependency=afterok:{jobs[-1]}", "--kill-on-invalid-dep=yes"]
+            if jobs
+            else ["--hold"]
+        )
         done = _call("sbatch", "--parsable", *waits, script.name, cwd=script.parent)
         if done.returncode:
             _call("scancel", *jobs)
@@ -62,7 +70,9 @@ def submit_chain(scripts: list[Path]) -> list[str]:
 def release(job: str) -> None:
     done = _call("scontrol", "release", job)
     if done.returncode:
-        raise DeltaError(f"Job {job} is still held ({done.stderr.strip()}). Run: scontrol release {job}")
+        raise DeltaError(
+            f"Job {job} is still held ({done.stderr.strip()}). Run: scontrol release {job}"
+        )
 
 
 def job_states(jobs: list[str]) -> dict[str, list[str]]:
@@ -77,7 +87,9 @@ def job_states(jobs: list[str]) -> dict[str, list[str]]:
     lines = queued.stdout.splitlines()
     forgotten = [job for job in jobs if not any(line.startswith(f"{job}|") for line in lines)]
     if forgotten and shutil.which("sacct"):
-        lines += _call("sacct", "-nXP", "--format=JobID,State", f"--jobs={','.join(forgotten)}").stdout.splitlines()
+        lines += _call(
+            "sacct", "-nXP", "--format=JobID,State", f"--jobs={','.join(forgotten)}"
+        ).stdout.splitlines()
     for line in lines:
         if (found := re.match(r"(\d+)[^|]*\|(\w+)", line)) and found[1] in states:
             states[found[1]].append(found[2])

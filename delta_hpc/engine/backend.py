@@ -66,7 +66,9 @@ def _outputs(network: Network, around: Neighbourhood, seed: int) -> list[Tensor]
     return [value.detach().double().cpu() for value in (eta, *gradients)]
 
 
-def check_kernels(ops: Ops, device: str, architecture: Architecture, around: Neighbourhood) -> float:
+def check_kernels(
+    ops: Ops, device: str, architecture: Architecture, around: Neighbourhood
+) -> float:
     """Compare a network's output and every gradient with the plain operations in float64."""
     count = len(architecture.property_mean)
     architecture = Architecture(architecture.kind, architecture.width, [0] * count, [1] * count)

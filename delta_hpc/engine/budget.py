@@ -23,7 +23,9 @@ class Budget:
     device_bytes: int = 0
 
 
-def plan_budget(world: World, memory_bytes: int, tile_size: int | str, k: int, width: int) -> Budget:
+def plan_budget(
+    world: World, memory_bytes: int, tile_size: int | str, k: int, width: int
+) -> Budget:
     host_bytes = max(0, (memory_bytes - SUPERVISOR_BYTES) // world.local_size - RANK_BYTES)
     row_bytes = working_bytes_per_row(k, width)
     if world.gpu is None:

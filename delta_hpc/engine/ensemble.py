@@ -26,7 +26,9 @@ class Prediction(NamedTuple):
 class Ensemble:
     def __init__(self, setup: Setup, models: Models) -> None:
         self.models, self.catalog = models, setup.catalog
-        self.networks = [models.network(f, setup.ops, setup.world.device) for f in range(len(models.fits))]
+        self.networks = [
+            models.network(f, setup.ops, setup.world.device) for f in range(len(models.fits))
+        ]
         self.feed = Feed(self.networks[0], setup.catalog, setup.graph, setup.budget)
 
     def folds(self, rows: np.ndarray) -> np.ndarray:

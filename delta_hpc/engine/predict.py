@@ -49,7 +49,9 @@ def _table(ensemble: Ensemble, rows: np.ndarray, about: dict[str, Any]) -> pa.Ta
     missing = catalog.take("id_missing", rows) if "id_missing" in catalog else None
     text = ids.dtype.kind == "T"
     coordinates = catalog.take("coordinates" if catalog.space.sky else "position", rows)
-    has_shape = catalog.take("weight", rows) > 0 if "weight" in catalog else np.zeros(len(rows), bool)
+    has_shape = (
+        catalog.take("weight", rows) > 0 if "weight" in catalog else np.zeros(len(rows), bool)
+    )
     columns = {
         "id": pa.array(ids.astype(object) if text else ids, mask=missing),
         **dict(zip(catalog.space.coordinates, coordinates.T)),
@@ -69,7 +71,9 @@ def _table(ensemble: Ensemble, rows: np.ndarray, about: dict[str, Any]) -> pa.Ta
     return pa.table(columns | {"row": rows.astype(np.int32)}, metadata=metadata)
 
 
-def write_tiles(setup: Setup, models: Models, folder: Path, tiles: SurveyTiles, wanted: list[int]) -> None:
+def write_tiles(
+    setup: Setup, models: Models, folder: Path, tiles: SurveyTiles, wanted: list[int]
+) -> None:
     """Write the tiles `wanted`, shared among the ranks. A file appears only once it is whole."""
     ensemble, world = Ensemble(setup, models), setup.world
     if not world.once((folder / ABOUT).exists):
@@ -79,7 +83,10 @@ def write_tiles(setup: Setup, models: Models, folder: Path, tiles: SurveyTiles, 
     with world.together(), progress("predicting tiles", len(mine)) as advance:
         for tile in mine:
             signals.check()
-            tables = (_table(ensemble, rows, about) for rows in split_rows(tiles.rows(tile), ROW_GROUP_ROWS))
+            tables = (
+                _table(ensemble, rows, about)
+                for rows in split_rows(tiles.rows(tile), ROW_GROUP_ROWS)
+            )
             first = next(tables)
             # Floats barely compress, and trying would take as long as the network.
             options = {"compression": "none", "use_dictionary": ["fold"], "write_statistics": False}

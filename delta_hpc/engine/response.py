@@ -14,7 +14,9 @@ from delta_hpc.graph.tiles import cut_tile
 PATCHES, PATCH_ROWS = 24, 4096
 
 
-def why_not_cleaned(catalog_shape: dict[str, Any] | None, model_shape: dict[str, Any]) -> str | None:
+def why_not_cleaned(
+    catalog_shape: dict[str, Any] | None, model_shape: dict[str, Any]
+) -> str | None:
     if catalog_shape is None:
         return "the catalog has no shapes"
     if catalog_shape["angles_only"]:

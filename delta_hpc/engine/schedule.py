@@ -27,7 +27,9 @@ class Recipe:
     seed: int
 
     @classmethod
-    def of(cls, kind: str, schedule: str, steps: int | str, pretrain: int | str, seed: int) -> "Recipe":
+    def of(
+        cls, kind: str, schedule: str, steps: int | str, pretrain: int | str, seed: int
+    ) -> "Recipe":
         fixed = None if isinstance(steps, str) else steps
         if kind != "paper":
             return cls(False, schedule != "full-batch", fixed, 0, seed)
@@ -85,7 +87,9 @@ class Schedule:
         left = total - self.step
         if recipe.steps is None and validation_loss is not None:
             patience = max(PATIENCE_GROWN_STEPS - 1, self.parts // 2)
-            if stalled >= (patience if self.grown_at else max(PATIENCE_STEPS, self.improved_at // 5)):
+            if stalled >= (
+                patience if self.grown_at else max(PATIENCE_STEPS, self.improved_at // 5)
+            ):
                 self.finished = self.parts == 1
                 self._grow(self.parts // GROWTH)
         if left <= max(2, total // 100):

@@ -38,7 +38,9 @@ class Setup:
     budget: Budget
     world: World
 
-    def trainer(self, architecture: Architecture, recipe: Recipe, cells: tuple[Any, Any]) -> Trainer:
+    def trainer(
+        self, architecture: Architecture, recipe: Recipe, cells: tuple[Any, Any]
+    ) -> Trainer:
         network = architecture.build(self.ops, recipe.seed).to(self.world.device)
         training, validation = (Selection(self.catalog, c, with_shapes=True) for c in cells)
         if not len(training):  # a handful of galaxies: all of them train
@@ -53,7 +55,9 @@ def _describe_fit(trainer: Trainer, angles_only: bool) -> dict[str, Any]:
     def sums(tile: Data) -> Tensor:
         eta = trainer.network(tile)
         mean, e = von_mises.mean_direction(eta), tile.direction * tile.modulus
-        terms = torch.cat([torch.stack([(mean * e).sum(0), (mean * mean).sum(0)]), mean, e]).double()
+        terms = torch.cat(
+            [torch.stack([(mean * e).sum(0), (mean * mean).sum(0)]), mean, e]
+        ).double()
         weighted = terms @ (tile.weight.double() / trainer.mean_weight)
         return torch.cat([weighted, agreement(eta, tile.direction, torch).sum()[None]])
 
@@ -111,7 +115,12 @@ def _run(trainer: Trainer, folder: Path, fold: int, checkpoints: Checkpoints) ->
 
 
 def train_models(
-    setup: Setup, folder: Path, architecture: Architecture, around: Neighbourhood, recipe: Recipe, folds: int
+    setup: Setup,
+    folder: Path,
+    architecture: Architecture,
+    around: Neighbourhood,
+    recipe: Recipe,
+    folds: int,
 ) -> None:
     catalog, world, shape = setup.catalog, setup.world, setup.catalog.attrs["shape"]
     fold_map = FoldMap.of(catalog, folds)
@@ -119,18 +128,29 @@ def train_models(
         fold_map.check_trainable(catalog)
     fit_paths = [folder / f"fit-{fold}.json" for fold in range(folds)]
     for fold in world.once(lambda: [f for f, path in enumerate(fit_paths) if not path.exists()]):
-        trainer, checkpoints = setup.trainer(architecture, recipe, fold_map.split(fold)), Checkpoints(folder, fold)
+        trainer, checkpoints = (
+            setup.trainer(architecture, recipe, fold_map.split(fold)),
+            Checkpoints(folder, fold),
+        )
         _run(trainer, folder, fold, checkpoints)
         fit = _describe_fit(trainer, shape["angles_only"]) | {"checkpoint_s": checkpoints.spent_s}
         if world.leads:
             state = trainer.network.state_dict()
-            write_tensors(weights_path(folder, fold), {n: v.cpu().numpy() for n, v in state.items()})
+            write_tensors(
+                weights_path(folder, fold), {n: v.cpu().numpy() for n, v in state.items()}
+            )
             write_json(fit_paths[fold], fit)
-        say(f"  fold {fold}: {fit['steps']} steps on {fit['training_shapes']:,} shapes, kept step {fit['best_step']}")
+        say(
+            f"  fold {fold}: {fit['steps']} steps on {fit['training_shapes']:,} shapes, kept step {fit['best_step']}"
+        )
         trainer.feed.clear()
     if world.leads:
         fits = [read_json(path) for path in fit_paths]
-        Models(folder, architecture, around, catalog.attrs["properties"], shape, fold_map, fits).save()
-        write_text(folder / HISTORY, "".join(_history_path(folder, f).read_text() for f in range(folds)))
+        Models(
+            folder, architecture, around, catalog.attrs["properties"], shape, fold_map, fits
+        ).save()
+        write_text(
+            folder / HISTORY, "".join(_history_path(folder, f).read_text() for f in range(folds))
+        )
         for fold in range(folds):
             Checkpoints(folder, fold).remove()

@@ -78,12 +78,16 @@ class Trainer:
         if units != self._units:
             self.feed.clear()
             self._units = units
-        return self._tiles(self.training, range(part * units // parts, (part + 1) * units // parts), units)
+        return self._tiles(
+            self.training, range(part * units // parts, (part + 1) * units // parts), units
+        )
 
     def validation_tiles(self) -> Iterator[Data]:
         return self._tiles(self.validation, [0], 1)
 
-    def total(self, tiles: Callable[[], Iterable[Data]], term: Callable[[Data], Tensor], size: int) -> Any:
+    def total(
+        self, tiles: Callable[[], Iterable[Data]], term: Callable[[Data], Tensor], size: int
+    ) -> Any:
         """The sum of `term` [size] over the tiles of all ranks."""
 
         @torch.no_grad()
@@ -104,7 +108,9 @@ class Trainer:
 
         def products(tile: Data) -> Tensor:
             constant = torch.eye(2).to(tile.weight)[:, :, None].expand(2, 2, len(tile.weight))
-            columns = torch.cat([tile.quadrupoles, constant, tile.direction[:, None]], dim=1).double()
+            columns = torch.cat(
+                [tile.quadrupoles, constant, tile.direction[:, None]], dim=1
+            ).double()
             return ((columns * (tile.weight / self.mean_weight)) @ columns.mT).sum(dim=0).flatten()
 
         size = len(network.tidal) + 3
@@ -145,7 +151,9 @@ class Trainer:
             for tile in self.training_tiles(self.schedule.part(self.recipe), self.schedule.parts):
                 weight = tile.weight / self.mean_weight
                 if self.recipe.paper:
-                    weight = weight * (scramble(tile.rows, self.recipe.seed, self.schedule.step) & 1)
+                    weight = weight * (
+                        scramble(tile.rows, self.recipe.seed, self.schedule.step) & 1
+                    )
                 loss = self._loss(tile)[0] @ weight
                 loss.backward()
                 sums[LOSS] += loss.detach()
@@ -171,7 +179,9 @@ class Trainer:
         chosen = self.chosen
         if chosen["start_loss"] is None:
             chosen["start_loss"] = loss
-        if chosen["loss"] is None or loss < min(chosen["loss"], chosen["start_loss"] - EVIDENCE_SIGMA * error):
+        if chosen["loss"] is None or loss < min(
+            chosen["loss"], chosen["start_loss"] - EVIDENCE_SIGMA * error
+        ):
             chosen |= {"step": self.schedule.step, "loss": loss}
             self.best.copy_(self.average)
         return loss
@@ -195,7 +205,9 @@ class Trainer:
         validate = schedule.validates(recipe) and not pretraining
         gradient, sums = self.gradient(validate, train)
         # Without shapes to validate on, nothing can show that training helps.
-        validation_loss = (self._consider(sums) if len(self.validation) else 0.0) if validate else None
+        validation_loss = (
+            (self._consider(sums) if len(self.validation) else 0.0) if validate else None
+        )
         record = {
             "step": schedule.step,
             "phase": "pretrain" if pretraining else "likelihood",

@@ -4,9 +4,9 @@ import numpy as np
 
 from delta_hpc.catalog.columns import Columns
 from delta_hpc.geometry.space import NO_SHEAR, Shear
+from delta_hpc.graph.halos import edge_geometry
 from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.search import find_neighbours
-from delta_hpc.graph.tiles import edge_geometry
 from delta_hpc.graph.wide import wide_quadrupoles
 
 MAX_SHEAR = 0.05

@@ -79,7 +79,9 @@ class FoldMap:
         """The cells that train, and that validate, the model of one fold."""
         fold, region = np.divmod(self.regions, REGIONS_PER_FOLD)
         validates = region < REGIONS_PER_PART
-        return self.cells[(fold != held_out) & ~validates], self.cells[(fold != held_out) & validates]
+        return self.cells[(fold != held_out) & ~validates], self.cells[
+            (fold != held_out) & validates
+        ]
 
 
 class Selection:
@@ -100,7 +102,9 @@ class Selection:
     def rows(self, start: int, stop: int) -> np.ndarray:
         found = [np.empty(0, np.int64)]
         before = self._before
-        for chunk in np.flatnonzero((before[:-1] < stop) & (before[1:] > np.maximum(start, before[:-1]))):
+        for chunk in np.flatnonzero(
+            (before[:-1] < stop) & (before[1:] > np.maximum(start, before[:-1]))
+        ):
             chosen = np.isin(self.catalog.chunk("cell", int(chunk)), self.cells)
             if self.with_shapes:
                 chosen &= self.catalog.chunk("weight", int(chunk)) > 0

@@ -33,13 +33,17 @@ def _inside(position: np.ndarray, low: np.ndarray, high: np.ndarray, pile: int) 
     return found[:count]
 
 
-def gather(catalog: Columns, low: np.ndarray, high: np.ndarray, pile: int = 2**62) -> Iterator[Sources]:
+def gather(
+    catalog: Columns, low: np.ndarray, high: np.ndarray, pile: int = 2**62
+) -> Iterator[Sources]:
     """Every galaxy, and periodic image, from `low` to `high`, in batches of bounded size.
 
     Of consecutive rows at one position, only the first `pile` of each chunk are included.
     """
     bounds, period = catalog.index("bounds"), catalog.space.period
-    laps = [range(int(a // period), int(b // period) + 1) if period else [0] for a, b in zip(low, high)]
+    laps = [
+        range(int(a // period), int(b // period) + 1) if period else [0] for a, b in zip(low, high)
+    ]
     waiting: list[Sources] = []
     for lap in itertools.product(*laps):
         shift = period * np.array(lap, np.float64)

@@ -66,7 +66,9 @@ class _Block:
         # An empty slot holds the limit, so the last slot always bounds what can still get in.
         self.squares = np.full((len(rows), k), float(max_distance) ** 2)
 
-    def absorb(self, which: np.ndarray, sources: Sources, centre: np.ndarray, finder: Finder) -> None:
+    def absorb(
+        self, which: np.ndarray, sources: Sources, centre: np.ndarray, finder: Finder
+    ) -> None:
         """Fetch more candidates until none that is left out could displace a neighbour."""
         query = finder.index(sources.image - centre, self.max_distance)
         m, period = self.k + 1 + finder.spare, float(self.catalog.space.period)
@@ -74,7 +76,16 @@ class _Block:
             unproved = []
             for some in np.array_split(which, -(-len(which) * m // _MOST_PAIRS)):
                 found, floor = query(self.position.take(some, axis=0) - centre, m)
-                _rank(some, self.rows, self.position, found, *sources[:2], period, self.table, self.squares)
+                _rank(
+                    some,
+                    self.rows,
+                    self.position,
+                    found,
+                    *sources[:2],
+                    period,
+                    self.table,
+                    self.squares,
+                )
                 unproved.append(some[floor <= self.squares[some, -1]])
             if m >= len(sources.rows):
                 return
@@ -105,7 +116,11 @@ class _Block:
 
 
 def find_neighbours(
-    catalog: Columns, rows: np.ndarray, k: int, max_distance: float | None, finder: Finder | None = None
+    catalog: Columns,
+    rows: np.ndarray,
+    k: int,
+    max_distance: float | None,
+    finder: Finder | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The [n, k] table of `rows`, nearest first and -1 where there is none, and a density.
 

@@ -16,7 +16,9 @@ class SurveyTiles:
     def __init__(self, catalog: Columns) -> None:
         grid, census = Cells(**catalog.attrs["cells"]), catalog.index("census")
         self.catalog, self._cells = catalog, census[:, CELL].astype(np.int64)
-        level = grid.finest_level(np.unique(self._cells), max(FEWEST_TILES, catalog.rows // TILE_ROWS))
+        level = grid.finest_level(
+            np.unique(self._cells), max(FEWEST_TILES, catalog.rows // TILE_ROWS)
+        )
         self.grid, self._tiles = grid.at(level), grid.parents(self._cells, level)
         tiles, inverse = np.unique(self._tiles, return_inverse=True)
         counts = np.bincount(inverse, census[:, GALAXIES]).astype(int)
@@ -24,10 +26,16 @@ class SurveyTiles:
 
     def describe(self) -> str:
         n = 2**self.grid.level
-        return f"nested HEALPix pixels of nside {n}" if self.grid.sky else f"x-y cells of a {n} by {n} grid"
+        return (
+            f"nested HEALPix pixels of nside {n}"
+            if self.grid.sky
+            else f"x-y cells of a {n} by {n} grid"
+        )
 
     def rows(self, tile: int) -> np.ndarray:
-        selection = Selection(self.catalog, np.unique(self._cells[self._tiles == tile]), with_shapes=False)
+        selection = Selection(
+            self.catalog, np.unique(self._cells[self._tiles == tile]), with_shapes=False
+        )
         return selection.rows(0, len(selection))
 
     def share(self, tiles: list[int], part: int, parts: int) -> list[int]:

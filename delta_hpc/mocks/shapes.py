@@ -46,4 +46,6 @@ class Lens:
 
 def displaced(axes: np.ndarray, offset_rad: np.ndarray) -> np.ndarray:
     """Directions moved by complex offsets, north + i east."""
-    return axes[:, 2] + offset_rad.real[:, None] * axes[:, 0] + offset_rad.imag[:, None] * axes[:, 1]
+    return (
+        axes[:, 2] + offset_rad.real[:, None] * axes[:, 0] + offset_rad.imag[:, None] * axes[:, 1]
+    )

@@ -33,17 +33,24 @@ _SKY = Space(sky=True)
 class _Cone:
     def __init__(self, survey: Survey, folder: Path) -> None:
         self.survey, self.folder, self.distances = survey, folder, distance_table("desi")
-        self.universe, self.lens = Universe(FIELD_SIDE, survey.seed), Lens(survey.shear, survey.seed)
+        self.universe, self.lens = (
+            Universe(FIELD_SIDE, survey.seed),
+            Lens(survey.shear, survey.seed),
+        )
 
     def cubes(self) -> list[np.ndarray]:
         """The corners, in cells, of the cubes that may reach the footprint."""
         survey, side = self.survey, CUBE_CELLS * CELL
-        near, far = comoving_distance(np.array([survey.redshift_min, survey.redshift_max]), self.distances)
+        near, far = comoving_distance(
+            np.array([survey.redshift_min, survey.redshift_max]), self.distances
+        )
         reach, radius = int(far // side) + 2, 0.87 * side + 20
         corners = np.array(list(itertools.product(range(-reach, reach), repeat=3)))
         centres = (corners + 0.5) * side
         distance, (ra, dec) = np.linalg.norm(centres, axis=1), ra_dec_deg(centres)
-        slack_deg = np.where(distance > radius, np.degrees(np.arcsin(np.minimum(radius / distance, 1))), 180)
+        slack_deg = np.where(
+            distance > radius, np.degrees(np.arcsin(np.minimum(radius / distance, 1))), 180
+        )
         beyond_ra_deg = np.clip(np.abs((ra + 180) % 360 - 180) - survey.ra_width_deg / 2, 0, 90)
         off_deg = np.degrees(np.arcsin(np.sin(np.radians(beyond_ra_deg)) * np.cos(np.radians(dec))))
         off_deg = np.max([off_deg, survey.dec_min_deg - dec, dec - survey.dec_max_deg], axis=0)
@@ -57,7 +64,9 @@ class _Cone:
         open_sky = scramble(patch, survey.seed) >= survey.masked * 2**31
         return inside & open_sky & (dec >= survey.dec_min_deg) & (dec <= survey.dec_max_deg)
 
-    def _selected(self, corner: np.ndarray, rng: np.random.Generator) -> tuple[Galaxies, np.ndarray]:
+    def _selected(
+        self, corner: np.ndarray, rng: np.random.Generator
+    ) -> tuple[Galaxies, np.ndarray]:
         survey = self.survey
         galaxies = self.universe.cube(corner, CUBE_CELLS, survey.density, rng)
         distance = np.linalg.norm(galaxies.position, axis=1)
@@ -65,7 +74,9 @@ class _Cone:
         redshift = redshift_at(distance + survey.velocities * speed, self.distances)
         redshift += survey.redshift_error * (1 + redshift) * rng.normal(size=len(redshift))
         kept = (redshift >= survey.redshift_min) & (redshift <= survey.redshift_max)
-        kept &= rng.random(len(kept)) < np.exp(-((redshift / (survey.falloff_redshift or np.inf)) ** 2))
+        kept &= rng.random(len(kept)) < np.exp(
+            -((redshift / (survey.falloff_redshift or np.inf)) ** 2)
+        )
         kept &= self._observed(*ra_dec_deg(galaxies.position))
         return galaxies.where(kept), redshift[kept]
 
@@ -73,7 +84,11 @@ class _Cone:
         """[2, about count]: positions of shapes without redshifts, anywhere in the footprint."""
         survey, count = self.survey, round(count / (1 - self.survey.masked))
         ra = survey.ra_width_deg * (rng.random(count) - 0.5) % 360
-        dec = np.degrees(np.arcsin(rng.uniform(*np.sin(np.radians([survey.dec_min_deg, survey.dec_max_deg])), count)))
+        dec = np.degrees(
+            np.arcsin(
+                rng.uniform(*np.sin(np.radians([survey.dec_min_deg, survey.dec_max_deg])), count)
+            )
+        )
         return np.stack([ra, dec])[:, self._observed(ra, dec)]
 
     def write(self, numbered: tuple[int, np.ndarray]) -> None:
@@ -102,7 +117,9 @@ class _Cone:
             file.write(list(redshifts.values()), names=list(redshifts), extname="ZCATALOG")
 
         seen = rng.random(n) >= survey.without_shape
-        scatter_rad = np.radians(survey.astrometry_arcsec / 3600) * (rng.normal(size=(n, 2)) @ [1, 1j])
+        scatter_rad = np.radians(survey.astrometry_arcsec / 3600) * (
+            rng.normal(size=(n, 2)) @ [1, 1j]
+        )
         places = np.stack(ra_dec_deg(displaced(_SKY.axes(direction), scatter_rad)))[:, seen]
         field = self._field_shapes(round(survey.extra_shapes * n), rng)
         e = np.append(lensed(e, shear)[seen], ellipticity(np.pi * rng.random(field.shape[1]), rng))
@@ -117,7 +134,9 @@ class _Cone:
             "she_lensmc_weight": rng.uniform(12, 16, len(e)).astype(np.float32),
         }
         table = pa.table(shapes).take(rng.permutation(len(e)))
-        pq.write_table(table, self.folder / "euclid" / f"she-{number:05d}.parquet", use_dictionary=False)
+        pq.write_table(
+            table, self.folder / "euclid" / f"she-{number:05d}.parquet", use_dictionary=False
+        )
 
 
 def write_survey(survey: Survey, folder: Path) -> dict[str, Any]:
@@ -125,7 +144,9 @@ def write_survey(survey: Survey, folder: Path) -> dict[str, Any]:
     for name in "desi", "euclid":
         (folder / name).mkdir()
     cone = _Cone(survey, folder)
-    Pool(min(resources.cores(), MOST_THREADS)).map("making the light cone", cone.write, list(enumerate(cone.cubes())))
+    Pool(min(resources.cores(), MOST_THREADS)).map(
+        "making the light cone", cone.write, list(enumerate(cone.cubes()))
+    )
     shape = {"e1": "she_lensmc_e1", "e2": "she_lensmc_e2", "weight": "she_lensmc_weight"}
     return {
         "catalog": {

@@ -10,7 +10,13 @@ import numpy as np
 from scipy import fft
 
 # Dimroth-Watson strengths of centrals and satellites, from the paper's Table 1.
-SCENARIOS = {"low": (0.55, 0.10), "medium": (0.70, 0.25), "high": (0.80, 0.45), "full": (1, 1), "none": (0, 0)}
+SCENARIOS = {
+    "low": (0.55, 0.10),
+    "medium": (0.70, 0.25),
+    "high": (0.80, 0.45),
+    "full": (1, 1),
+    "none": (0, 0),
+}
 DENSITY = 2.27e-3  # the paper's, in (h/Mpc)³
 SATELLITE_SHARE = 0.385
 CELL = 4.0
@@ -75,7 +81,9 @@ class Universe:
         self._mean_halos = halos.mean()
         self._mean_richness = (halos * np.exp(RICHNESS_BIAS * self.contrast)).mean() / halos.mean()
 
-    def cube(self, corner: np.ndarray, cells: int, density: float, rng: np.random.Generator) -> Galaxies:
+    def cube(
+        self, corner: np.ndarray, cells: int, density: float, rng: np.random.Generator
+    ) -> Galaxies:
         """The galaxies of the halos in a cube, whose `corner` is in cells. Cubes join seamlessly."""
         wrapped = [(start + np.arange(cells)) % self.cells for start in corner]
         rate = np.exp(HALO_BIAS * self.contrast[np.ix_(*wrapped)]).ravel().cumsum(dtype=float)

@@ -23,7 +23,9 @@ def write_mock(mock: Box | Survey, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".mock-", dir=folder))
     try:
-        sections = write_box(mock, scratch) if isinstance(mock, Box) else write_survey(mock, scratch)
+        sections = (
+            write_box(mock, scratch) if isinstance(mock, Box) else write_survey(mock, scratch)
+        )
         for made in list(scratch.iterdir()):
             made.rename(folder / made.name)
     finally:

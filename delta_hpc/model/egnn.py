@@ -68,7 +68,9 @@ class Network(nn.Module):
     property_mean: Tensor
     property_spread: Tensor
 
-    def __init__(self, ops: Ops, width: int, mean: Sequence[float], spread: Sequence[float]) -> None:
+    def __init__(
+        self, ops: Ops, width: int, mean: Sequence[float], spread: Sequence[float]
+    ) -> None:
         super().__init__()
         self.ops = ops
         self.register_buffer("property_mean", torch.tensor(mean, dtype=torch.float32))

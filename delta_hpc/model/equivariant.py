@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from delta_hpc.graph.tiles import HOPS
+from delta_hpc.graph.halos import HOPS
 from delta_hpc.graph.wide import SHELLS
 from delta_hpc.model.egnn import Layer, Network, linear, mix, pass_messages
 from delta_hpc.ops.interface import Ops
@@ -30,10 +30,14 @@ LATENT_GAIN, GATE_GAIN, TIDAL_GATE_GAIN = 2.0, 0.125, 10.0
 class EquivariantNetwork(Network):
     tidal: Tensor
 
-    def __init__(self, ops: Ops, width: int, mean: Sequence[float], spread: Sequence[float]) -> None:
+    def __init__(
+        self, ops: Ops, width: int, mean: Sequence[float], spread: Sequence[float]
+    ) -> None:
         super().__init__(ops, width, mean, spread)
         unit, gentle = 3**0.5, 0.5  # gains that keep the variance, and that start smooth
-        self.edge = nn.ParameterList(linear(2 * width + EDGE_INPUTS, width, unit) for _ in range(HOPS))
+        self.edge = nn.ParameterList(
+            linear(2 * width + EDGE_INPUTS, width, unit) for _ in range(HOPS)
+        )
         self.hidden = nn.ParameterList(linear(2 * width, width, unit) for _ in range(HOPS - 1))
         self.update = nn.ParameterList(linear(width, width, gentle) for _ in range(HOPS - 1))
         self.strength = linear(width, width, unit)
@@ -68,7 +72,9 @@ class EquivariantNetwork(Network):
         k = tile.spin2.shape[1]
         # relu(x) / k = relu(x / k): scaling the weights turns the sums into means for free.
         layers = [Layer(e / k, *rest) for e, *rest in zip(self.edge, self.hidden, self.update)]
-        h, sums = pass_messages(self.ops, tile, self.embedding, layers, (self.edge[-1], self.strength))
+        h, sums = pass_messages(
+            self.ops, tile, self.embedding, layers, (self.edge[-1], self.strength)
+        )
         return h, mix(self.ops, [sums], LATENT_GAIN * self.mixing)
 
     def linear_fit(self, tile: Data) -> Tensor:

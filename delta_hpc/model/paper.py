@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 from torch_geometric.data import Data
 
-from delta_hpc.graph.tiles import HOPS
+from delta_hpc.graph.halos import HOPS
 from delta_hpc.model.egnn import Layer, Network, linear, mix, pass_messages
 from delta_hpc.ops.interface import Ops
 
@@ -21,7 +21,9 @@ def _mlp(*widths: int) -> nn.ParameterList:
 
 
 class PaperNetwork(Network):
-    def __init__(self, ops: Ops, width: int, mean: Sequence[float], spread: Sequence[float]) -> None:
+    def __init__(
+        self, ops: Ops, width: int, mean: Sequence[float], spread: Sequence[float]
+    ) -> None:
         super().__init__(ops, width, mean, spread)
         self.f_e = _mlp(2 * width + 1, width, width)
         self.f_h = _mlp(2 * width, width, width)

@@ -86,7 +86,9 @@ class Models:
         found = read_json(folder / DESCRIPTION)
         check_format(folder, found.get("format"), FORMAT)
         arrays = read_tensors(folder / FOLD_MAP)
-        folds = FoldMap(Cells(**found["grid"]), arrays["cells"], arrays["regions"], len(found["fits"]))
+        folds = FoldMap(
+            Cells(**found["grid"]), arrays["cells"], arrays["regions"], len(found["fits"])
+        )
         return cls(
             folder,
             Architecture(**found["architecture"]),
@@ -100,6 +102,9 @@ class Models:
     def network(self, fold: int, ops: "Ops", device: str) -> "Network":
         import torch
 
-        network, arrays = self.architecture.build(ops), read_tensors(weights_path(self.folder, fold))
+        network, arrays = (
+            self.architecture.build(ops),
+            read_tensors(weights_path(self.folder, fold)),
+        )
         network.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
         return network.to(device).requires_grad_(False)

@@ -41,7 +41,9 @@ class _Dense(torch.autograd.Function):
         d_weight = ctx.device.dense_backward(inputs, weight, rectified, d_out, d_inputs)
         d_residual = None
         if ctx.residual_rows is not None:
-            d_residual = torch.cat([d_out, d_out.new_zeros(ctx.residual_rows - rows, d_out.shape[1])])
+            d_residual = torch.cat(
+                [d_out, d_out.new_zeros(ctx.residual_rows - rows, d_out.shape[1])]
+            )
         return None, None, None, d_weight, d_residual, *d_inputs
 
 

@@ -163,7 +163,9 @@ def _message(a: Lanes, b: Lanes, edge: Pointer, stride: int, w: Lanes) -> Lanes:
 
 
 @kernel
-def neighbour_sum_forward(ab: Array, table: Array, inputs: Array, weight: Array, out: Array) -> None:
+def neighbour_sum_forward(
+    ab: Array, table: Array, inputs: Array, weight: Array, out: Array
+) -> None:
     k, width, n_inputs = table.shape[1], weight.shape[1], inputs.shape[2]
     senders, edges, stride = pointer(table), pointer(inputs), n_inputs // 3
     for c in range(0, width, LANES):
@@ -195,7 +197,11 @@ def neighbour_sum_backward(
         for first in range(0, len(d_out), DENSE_ROWS):
             d_rows = zero_rows(3)
             for i in range(first, min(first + DENSE_ROWS, len(d_out))):
-                a_i, g, d_a_i = load(a, 2 * width * i), load(pointer(d_out), i * width + c), splat(0)
+                a_i, g, d_a_i = (
+                    load(a, 2 * width * i),
+                    load(pointer(d_out), i * width + c),
+                    splat(0),
+                )
                 ahead = min(AHEAD, len(d_out) - 1 - i) * k
                 prefetch(a, 2 * width * (i + AHEAD))
                 prefetch(d_a, 2 * width * (i + AHEAD))
@@ -216,7 +222,14 @@ def neighbour_sum_backward(
 
 @inline
 def _edge_layers(
-    ab: Array, table: Array, inputs: Array, weight: Array, v: Array, first: int, last: int, work: Array
+    ab: Array,
+    table: Array,
+    inputs: Array,
+    weight: Array,
+    v: Array,
+    first: int,
+    last: int,
+    work: Array,
 ) -> int:
     """Both layers on the valid edges of rows first..last, packed. Returns their number.
 

@@ -1,0 +1,79 @@
+"""The rows that a tile's layers reach, and the geometry of their edges. It needs no torch."""
+
+import numpy as np
+from numba import njit
+
+from delta_hpc.catalog.columns import Columns
+
+HOPS = 3
+# Rounding leaves about 1e-12 Mpc/h across the line of sight between galaxies that lie along it.
+NO_DIRECTION = 1e-8
+_UNKNOWN = -2
+_PAGE_BITS = 10
+
+
+@njit(cache=True, nogil=True)
+def _renumber(table: np.ndarray, rows: np.ndarray, total: int) -> np.ndarray:
+    """Each entry's place in `rows`, through a page table: memory follows the tile, not `total`."""
+    pages, used = np.zeros((total >> _PAGE_BITS) + 1, np.int64), 1  # page 0 stays empty
+    for row in rows:
+        if pages[row >> _PAGE_BITS] == 0:
+            pages[row >> _PAGE_BITS] = used << _PAGE_BITS
+            used += 1
+    places, low_bits = np.full(used << _PAGE_BITS, _UNKNOWN, np.int32), (1 << _PAGE_BITS) - 1
+    for place, row in enumerate(rows):
+        places[pages[row >> _PAGE_BITS] + (row & low_bits)] = place
+    local, flat = np.empty(table.size, np.int32), table.ravel()
+    for at in range(len(flat)):
+        row = flat[at]
+        local[at] = places[pages[row >> _PAGE_BITS] + (row & low_bits)] if row >= 0 else -1
+    return local.reshape(table.shape)
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def edge_geometry(
+    position: np.ndarray, table: np.ndarray, axes: np.ndarray, period: float, owned: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Squared 3D, transverse and line-of-sight separations, and the first rows' spin-2 directions."""
+    n, k = table.shape
+    squares, spin2 = np.empty((n, k, 3), np.float32), np.empty((owned, k, 2), np.float32)
+    for i in range(n):
+        a = min(i, len(axes) - 1)
+        for slot in range(k):
+            j = np.uint64(table[i, slot] if table[i, slot] >= 0 else i)
+            x, y = position[j, 0] - position[i, 0], position[j, 1] - position[i, 1]
+            z = position[j, 2] - position[i, 2]
+            if period > 0 and max(abs(x), abs(y), abs(z)) > period / 2:
+                x, y = x - period * np.rint(x / period), y - period * np.rint(y / period)
+                z -= period * np.rint(z / period)
+            dx = axes[a, 0, 0] * x + axes[a, 0, 1] * y + axes[a, 0, 2] * z
+            dy = axes[a, 1, 0] * x + axes[a, 1, 1] * y + axes[a, 1, 2] * z
+            along = (axes[a, 2, 0] * x + axes[a, 2, 1] * y + axes[a, 2, 2] * z) ** 2
+            across = dx * dx + dy * dy
+            squares[i, slot, 0], squares[i, slot, 1], squares[i, slot, 2] = (
+                across + along,
+                across,
+                along,
+            )
+            if i < owned:
+                scale = 1 / across if across > NO_DIRECTION**2 else 0.0
+                spin2[i, slot, 0], spin2[i, slot, 1] = (
+                    (dx * dx - dy * dy) * scale,
+                    2 * dx * dy * scale,
+                )
+    return squares, spin2
+
+
+def halo(graph: Columns, owned: np.ndarray) -> tuple[np.ndarray, list[int], np.ndarray]:
+    """The rows in order of hop, how many lie within each hop, and their table in those numbers."""
+    rows, front, sizes, tables = owned, owned, [len(owned)], []
+    for _ in range(HOPS):
+        table = graph.take("neighbours", front)
+        local = _renumber(table, rows, graph.rows)
+        unknown = np.flatnonzero(local == _UNKNOWN)
+        front, places = np.unique(table.ravel()[unknown].astype(np.int64), return_inverse=True)
+        local.ravel()[unknown] = len(rows) + places
+        rows = np.concatenate([rows, front])
+        sizes.append(len(rows))
+        tables.append(local)
+    return rows, sizes, np.concatenate(tables)

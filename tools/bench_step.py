@@ -1,0 +1,41 @@
+"""One training step of the `paper` model, through the command, against the baseline."""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+
+import baseline
+from harness import box_config, delta, heading, make_box, row, step_seconds
+
+# Sides at which a fold trains on 133,000 and 1.14 million galaxies.
+SIDES = {"small": 507, "large": 1037}
+
+
+def ours(work, catalog, side, *settings):
+    """Seconds a step, galaxies trained on, and the largest process in GB."""
+    config = box_config(work / f"step-{side}", catalog, side)
+    output = config.with_name("run")
+    shutil.rmtree(output / "models", ignore_errors=True)
+    steps = f"train.steps={20 if side < 1000 else 6}"
+    measured = delta("train", config, "model.kind=paper", "train.pretrain_steps=0", steps, *settings)
+    fit = json.loads((output / "models/models.json").read_text())["fits"][0]
+    return step_seconds(output), fit["training_shapes"], measured.largest_gb
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--maker", help="a script that makes the boxes, instead of our own mock")
+    parser.add_argument("--small", action="store_true", help="skip the large box")
+    args = parser.parse_args()
+    small = make_box(args.work, SIDES["small"], args.maker)
+    base_s = baseline.measured(small)
+    heading("Case", "Galaxies", "Seconds", "µs a galaxy", "Against the baseline", "GB a rank")
+    row("baseline", "133,000", base_s, base_s / 0.133, "1x", "")
+    cases = [("all cores", "small"), ("one rank", "small", "compute.processes=1"), ("all cores", "large")]
+    for name, size, *settings in cases[: 2 if args.small else 3]:
+        catalog = make_box(args.work, SIDES[size], args.maker)
+        seconds, galaxies, memory_gb = ours(args.work, catalog, SIDES[size], *settings)
+        ratio = base_s / 133_000 / (seconds / galaxies)
+        row(name, f"{galaxies:,}", seconds, 1e6 * seconds / galaxies, f"{ratio:.1f}x", memory_gb)
