@@ -23,10 +23,20 @@ KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_MAX_": "
 def step_seconds(position, theta, device="cpu", compiled=False, steps=3):
     j = cKDTree(position).query(position, K + 1, workers=-1)[1][:, 1:].ravel()
     i = np.arange(len(position)).repeat(K)
-    r, theta = (torch.tensor(x, dtype=torch.float32, device=device) for x in (position[i] - position[j], theta))
-    i, j, p = torch.tensor(i, device=device), torch.tensor(j, device=device), torch.ones(len(theta), 1, device=device)
+    r, theta = (
+        torch.tensor(x, dtype=torch.float32, device=device)
+        for x in (position[i] - position[j], theta)
+    )
+    i, j, p = (
+        torch.tensor(i, device=device),
+        torch.tensor(j, device=device),
+        torch.ones(len(theta), 1, device=device),
+    )
     model = ReferenceModel().to(device)
-    optimiser, forward = torch.optim.Adam(model.parameters(), 1e-3), torch.compile(model) if compiled else model
+    optimiser, forward = (
+        torch.optim.Adam(model.parameters(), 1e-3),
+        torch.compile(model) if compiled else model,
+    )
     times = []
     for _ in range(steps + 2):
         start_s = time.perf_counter()
@@ -44,7 +54,11 @@ def measured(catalog, galaxies=133_000):
     """In a new process, since glibc reads its settings at the start."""
     from harness import measure
 
-    return float(measure(sys.executable, __file__, catalog, galaxies, env=KEEP_FREED_MEMORY).output.split()[-1])
+    return float(
+        measure(sys.executable, __file__, catalog, galaxies, env=KEEP_FREED_MEMORY).output.split()[
+            -1
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,9 @@ def ours(work, catalog, side, *settings):
     output = config.with_name("run")
     shutil.rmtree(output / "models", ignore_errors=True)
     steps = f"train.steps={20 if side < 1000 else 6}"
-    measured = delta("train", config, "model.kind=paper", "train.pretrain_steps=0", steps, *settings)
+    measured = delta(
+        "train", config, "model.kind=paper", "train.pretrain_steps=0", steps, *settings
+    )
     fit = json.loads((output / "models/models.json").read_text())["fits"][0]
     return step_seconds(output), fit["training_shapes"], measured.largest_gb
 
@@ -33,7 +35,11 @@ if __name__ == "__main__":
     base_s = baseline.measured(small)
     heading("Case", "Galaxies", "Seconds", "µs a galaxy", "Against the baseline", "GB a rank")
     row("baseline", "133,000", base_s, base_s / 0.133, "1x", "")
-    cases = [("all cores", "small"), ("one rank", "small", "compute.processes=1"), ("all cores", "large")]
+    cases = [
+        ("all cores", "small"),
+        ("one rank", "small", "compute.processes=1"),
+        ("all cores", "large"),
+    ]
     for name, size, *settings in cases[: 2 if args.small else 3]:
         catalog = make_box(args.work, SIDES[size], args.maker)
         seconds, galaxies, memory_gb = ours(args.work, catalog, SIDES[size], *settings)

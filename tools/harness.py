@@ -31,7 +31,11 @@ def measure(*command, env=None):
     start_s, total, largest = time.perf_counter(), 0, 0
     environment = os.environ | (env or {})
     process = psutil.Popen(
-        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment, text=True
+        list(map(str, command)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=environment,
+        text=True,
     )
     while True:
         try:
@@ -100,7 +104,10 @@ def make_box(work, side, maker=None, seed=1):
 
 
 def row(*cells):
-    print("| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
+    print(
+        "| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |",
+        flush=True,
+    )
 
 
 def heading(*cells):

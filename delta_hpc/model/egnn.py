@@ -28,6 +28,11 @@ def linear(inputs: int, outputs: int, gain: float = 1.0, *, bias: bool = True) -
     return nn.Parameter(torch.empty(inputs + bias, outputs).uniform_(-bound, bound))
 
 
+def with_bias(weight: Tensor, bias: Tensor) -> Tensor:
+    """`weight`, with `bias` [1, outputs] added to its own."""
+    return weight + pad(bias, (0, 0, len(weight) - 1, 0))
+
+
 def _project(ops: Ops, h: Tensor, edge: Tensor) -> tuple[Tensor, Tensor]:
     """Split the edge layer into the per-node products a | b, and the weight W of the edge inputs."""
     width = h.shape[1]
@@ -45,12 +50,17 @@ def pass_messages(
     extra: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
     """Node states [>= n, C] and spin-2 sums [2, n, C]. Each layer computes only the rows it must."""
-    h = ops.dense([tile.x], embedding, tile.sizes[-1])
+    h = ops.dense([tile.x], embedding, len(tile.x))
     for layer, rows in zip(layers, tile.sizes[-2::-1]):
         ab, per_edge = _project(ops, h, layer.edge)
         sums = ops.neighbour_sum(ab, tile.edges, per_edge, rows)
-        hidden = ops.dense([h, sums, *extra], layer.hidden, rows, relu=True)
-        h = ops.dense([hidden], layer.update, rows, residual=h)
+        if len(h) > 1:
+            hidden = ops.dense([h, sums, *extra], layer.hidden, rows, relu=True)
+            h = ops.dense([hidden], layer.update, rows, residual=h)
+        else:  # without properties all nodes start alike, and their one state joins the biases
+            own, rest = layer.hidden.split([h.shape[1], len(layer.hidden) - h.shape[1]])
+            hidden = ops.dense([sums, *extra], with_bias(rest, h @ own), rows, relu=True)
+            h = ops.dense([hidden], with_bias(layer.update, h), rows)
     ab, per_edge = _project(ops, h, readout[0])
     return h, ops.spin2_sum(ab, tile.edges, per_edge, readout[1], tile.spin2)
 
@@ -86,11 +96,11 @@ class Network(nn.Module):
             scaled = (tile.properties - self.property_mean) / self.property_spread
             x = scaled.nan_to_num(0).clamp(-PROPERTY_LIMIT_SIGMA, PROPERTY_LIMIT_SIGMA)
         else:
-            x = like.new_ones(tile.sizes[-1], 1)
+            x = like.new_ones(1, 1)
         edge_inputs, rest = self.inputs(tile)
-        edges = self.ops.edges(tile.neighbours, edge_inputs, len(x))
+        edges = self.ops.edges(tile.neighbours, edge_inputs, tile.num_nodes)
         rows = tile.rows[: tile.sizes[0]]
-        return Data(x=x, num_nodes=len(x), sizes=tile.sizes, rows=rows, edges=edges, **rest)
+        return Data(x=x, num_nodes=tile.num_nodes, sizes=tile.sizes, rows=rows, edges=edges, **rest)
 
     def inputs(self, tile: Data) -> tuple[Tensor, dict[str, Any]]:
         """The edge inputs [m, k, F], and the model's other tensors, `spin2` among them."""

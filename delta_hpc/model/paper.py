@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize
 from torch_geometric.data import Data
 
 from delta_hpc.graph.halos import HOPS
-from delta_hpc.model.egnn import Layer, Network, linear, mix, pass_messages
+from delta_hpc.model.egnn import Layer, Network, linear, mix, pass_messages, with_bias
 from delta_hpc.ops.interface import Ops
 
 HEAD_WIDTH = 32
@@ -18,6 +18,26 @@ LOG_KAPPA_RANGE = -10.0, 3.0
 
 def _mlp(*widths: int) -> nn.ParameterList:
     return nn.ParameterList(linear(a, b) for a, b in zip(widths, widths[1:]))
+
+
+class _Angles(torch.autograd.Function):
+    """Eq. 10 on [2, n, C], with a gradient that takes half the passes over memory of atan2's own."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor) -> Tensor:
+        ctx.save_for_backward(z)
+        return torch.atan2(z[1], z[0])
+
+    @staticmethod
+    def backward(ctx: Any, d_angles: Tensor) -> Tensor:  # type: ignore[override]
+        (z,) = ctx.saved_tensors
+        d_z = torch.empty_like(z)
+        # The floor keeps it finite for a galaxy whose neighbours give no direction.
+        scale = torch.addcmul(z.new_full((), 1e-30), z[0], z[0], out=d_z[1]).addcmul_(z[1], z[1])
+        torch.div(d_angles, scale, out=scale)
+        torch.addcmul(z.new_zeros(()), scale, z[1], value=-1, out=d_z[0])
+        scale.mul_(z[0])
+        return d_z
 
 
 class PaperNetwork(Network):
@@ -48,7 +68,7 @@ class PaperNetwork(Network):
         (edge, edge_out), (hidden, update), (strength, strength_out) = self.f_e, self.f_h, self.f_w
         own, message, bias = hidden.split([len(update) - 1, len(update) - 1, 1])
         layer = Layer(edge, torch.cat([own, edge_out @ message, bias]), update)
-        readout = edge, edge_out @ strength[:-1] + pad(strength[-1:], (0, 0, len(strength) - 1, 0))
+        readout = edge, with_bias(edge_out @ strength[:-1], strength[-1:])
         h, sums = pass_messages(
             self.ops, tile, self.embedding, [layer] * (HOPS - 1), readout, [tile.degree]
         )
@@ -62,12 +82,10 @@ class PaperNetwork(Network):
         *hidden, last = mlp
         for weight in hidden:
             x = self.ops.dense([x], weight, len(x), relu=True)
-        return x @ last[:-1, 0] + last[-1]
+        return torch.addmm(last[-1], x, last[:-1])[:, 0]
 
     def forward(self, tile: Data) -> Tensor:
-        z1, z2 = self.latent(tile)[1].unbind()
-        # Eq. 10. The shift keeps the gradient finite for a galaxy whose neighbours give no direction.
-        angles = torch.atan2(z2, z1 + 1e-15)
+        angles = _Angles.apply(self.latent(tile)[1])
         mu = self._head(self.f_mu, angles)
         kappa = self._head(self.f_kappa, angles).clamp(*LOG_KAPPA_RANGE).exp()
         return torch.stack([mu.cos(), mu.sin()]) * (kappa * (tile.degree[: len(mu), 0] > 0))

@@ -137,14 +137,19 @@ def _backward(
     return d_ab, *partial.sum(dim=0).split(sizes)
 
 
+def _for_each_node(ab: Tensor, edges: Edges) -> Tensor:
+    return ab if edges.starts is None else ab.expand(len(edges.starts) - 1, -1).contiguous()
+
+
 def neighbour_sum_forward(ab: Tensor, edges: Edges, weight: Tensor, out: Tensor) -> None:
-    _forward(ab, edges, weight, out)
+    _forward(_for_each_node(ab, edges), edges, weight, out)
 
 
 def neighbour_sum_backward(
     ab: Tensor, edges: Edges, weight: Tensor, d_out: Tensor
 ) -> tuple[Tensor, ...]:
-    return _backward(ab, edges, weight, d_out)
+    d_ab, d_weight = _backward(_for_each_node(ab, edges), edges, weight, d_out)
+    return d_ab.sum_to_size(ab.shape), d_weight
 
 
 def spin2_sum_forward(

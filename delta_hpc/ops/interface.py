@@ -40,7 +40,10 @@ class Ops(Protocol):
         """
 
     def neighbour_sum(self, ab: Tensor, edges: Edges, weight: Tensor, rows: int) -> Tensor:
-        """[n, C]: s_i = sum_j relu(a_i + b_j + E_ij W), for `ab` [m, 2C] and `weight` [F, C]."""
+        """[n, C]: s_i = sum_j relu(a_i + b_j + E_ij W), for `weight` [F, C].
+
+        `ab` is [m, 2C], or [1, 2C] where all nodes are alike.
+        """
 
     def spin2_sum(
         self, ab: Tensor, edges: Edges, weight: Tensor, v: Tensor, spin2: Tensor

@@ -29,6 +29,8 @@ from delta_hpc.ops.simd import (
 )
 
 Array = np.ndarray
+Strided = tuple[Pointer, int, int]  # a matrix, and its strides along rows and columns
+Streams = tuple[Pointer, Pointer]
 DENSE_ROWS = 64
 AHEAD = 6  # rows whose senders are prefetched: the hardware cannot foresee a gather
 EDGE_ROWS = 8
@@ -36,9 +38,12 @@ EDGE_ROWS = 8
 
 @inline
 def _product_rows(
-    sums: Lanes, out: Pointer, a: Pointer, a_row: int, a_step: int, b: Pointer, width: int, n: int
+    sums: Lanes, out: Pointer, left: Strided, b: Pointer, width: int, n: int, soon: Streams
 ) -> None:
+    a, a_row, a_step = left
     for step in range(n):
+        prefetch(soon[0], step * BLOCK_ROWS)
+        prefetch(soon[1], step * BLOCK_ROWS)
         sums = add_outer(sums, shift(a, step * a_step), a_row, load(b, step * width))
     for r in range(len(sums)):
         add_to(out, r * width, sums[r])
@@ -46,18 +51,22 @@ def _product_rows(
 
 @njit(error_model="numpy")
 def _add_product(
-    out: Pointer, rows: int, width: int, a: Pointer, a_row: int, a_step: int, b: Pointer, n: int
+    out: Pointer, rows: int, width: int, left: Strided, b: Pointer, n: int, soon: Streams
 ) -> None:
-    """out[rows, width] += a[rows, n] b[n, width]. Swapping a's strides transposes it."""
-    whole = rows - rows % BLOCK_ROWS
+    """out[rows, width] += a[rows, n] b[n, width]. Swapping a's strides transposes it.
+
+    It prefetches from `soon` as it goes, which hides the next block's memory traffic entirely.
+    """
+    (a, a_row, a_step), whole = left, rows - rows % BLOCK_ROWS
     for c in range(0, width, LANES):
         right = shift(b, c)
         for r in range(0, whole, BLOCK_ROWS):
-            to, left = shift(out, r * width + c), shift(a, r * a_row)
-            _product_rows(zero_rows(BLOCK_ROWS), to, left, a_row, a_step, right, width, n)
+            to, some = shift(out, r * width + c), (shift(a, r * a_row), a_row, a_step)
+            _product_rows(zero_rows(BLOCK_ROWS), to, some, right, width, n, soon)
+            soon = shift(soon[0], n * BLOCK_ROWS), shift(soon[1], n * BLOCK_ROWS)
         for r in range(whole, rows):
-            to, left = shift(out, r * width + c), shift(a, r * a_row)
-            _product_rows(zero_rows(1), to, left, a_row, a_step, right, width, n)
+            to, some = shift(out, r * width + c), (shift(a, r * a_row), a_row, a_step)
+            _product_rows(zero_rows(1), to, some, right, width, n, soon)
 
 
 @inline
@@ -101,7 +110,9 @@ def dense_forward(
         for x in inputs:
             n = x.shape[1]
             if n:
-                _add_product(y, rows, width, shift(pointer(x), first * n), n, 1, w, n)
+                block = shift(pointer(x), first * n)
+                soon = shift(block, rows * n), shift(y, rows * width)
+                _add_product(y, rows, width, (block, n, 1), w, n, soon)
                 w = shift(w, n * width)
         if rectify:
             for at in range(0, rows * width, LANES):
@@ -125,7 +136,7 @@ def dense_backward(
     width = d_out.shape[1]
     for first in range(0, len(d_out), DENSE_ROWS):
         rows = min(DENSE_ROWS, len(d_out) - first)
-        g = shift(pointer(d_out), first * width)
+        g, following = shift(pointer(d_out), first * width), (first + rows) * width
         if len(rectified):
             for at in range(0, rows * width, LANES):
                 y = load(pointer(rectified), first * width + at)
@@ -135,11 +146,18 @@ def dense_backward(
         for i in range(len(inputs)):
             n = inputs[i].shape[1]
             x = shift(pointer(inputs[i]), first * n)
-            _add_product(shift(pointer(d_weight), depth * width), n, width, x, 1, n, g, rows)
+            soon = shift(x, rows * n), shift(pointer(d_out), following)
+            _add_product(
+                shift(pointer(d_weight), depth * width), n, width, (x, 1, n), g, rows, soon
+            )
             if len(d_inputs[i]):
                 dx, w = shift(pointer(d_inputs[i]), first * n), pointer(transposed)
                 _clear(dx, rows * n)
-                _add_product(dx, rows, n, g, width, 1, shift(w, depth * width), width)
+                soon = (
+                    shift(dx, rows * n),
+                    shift(pointer(rectified), following) if len(rectified) else dx,
+                )
+                _add_product(dx, rows, n, (g, width, 1), shift(w, depth * width), width, soon)
             depth += n
         if len(d_weight) > depth:
             _add_column_sums(shift(pointer(d_weight), depth * width), g, rows, width)
@@ -168,18 +186,18 @@ def neighbour_sum_forward(
 ) -> None:
     k, width, n_inputs = table.shape[1], weight.shape[1], inputs.shape[2]
     senders, edges, stride = pointer(table), pointer(inputs), n_inputs // 3
+    node = 2 * width if len(ab) > 1 else 0
     for c in range(0, width, LANES):
         w = _weight_rows(weight, c)
         a, b = shift(pointer(ab), c), shift(pointer(ab), width + c)
         for i in range(len(out)):
-            a_i, s = load(a, 2 * width * i), splat(0)
-            ahead = min(AHEAD, len(out) - 1 - i) * k
-            prefetch(a, 2 * width * (i + AHEAD))
+            a_i, s, ahead = load(a, node * i), splat(0), min(AHEAD, len(out) - 1 - i) * k
+            prefetch(a, node * (i + AHEAD))
             for e in range(i * k, i * k + k):
-                prefetch(b, 2 * width * senders[e + ahead])
+                prefetch(b, node * senders[e + ahead])
                 prefetch(edges, (e + 2 * ahead) * n_inputs)
                 if senders[e] >= 0:
-                    b_j = load(b, 2 * width * senders[e])
+                    b_j = load(b, node * senders[e])
                     s += relu(_message(a_i, b_j, shift(edges, e * n_inputs), stride, w))
             store(pointer(out), i * width + c, s)
 
@@ -190,32 +208,35 @@ def neighbour_sum_backward(
 ) -> None:
     k, width, n_inputs = table.shape[1], weight.shape[1], inputs.shape[2]
     senders, edges, stride = pointer(table), pointer(inputs), n_inputs // 3
+    node = 2 * width if len(ab) > 1 else 0
     for c in range(0, width, LANES):
         w = _weight_rows(weight, c)
         a, b = shift(pointer(ab), c), shift(pointer(ab), width + c)
         d_a, d_b = shift(pointer(d_ab), c), shift(pointer(d_ab), width + c)
         for first in range(0, len(d_out), DENSE_ROWS):
-            d_rows = zero_rows(3)
+            d_rows, d_block = zero_rows(3), splat(0)
             for i in range(first, min(first + DENSE_ROWS, len(d_out))):
-                a_i, g, d_a_i = (
-                    load(a, 2 * width * i),
-                    load(pointer(d_out), i * width + c),
-                    splat(0),
-                )
+                a_i, g, d_a_i = load(a, node * i), load(pointer(d_out), i * width + c), splat(0)
                 ahead = min(AHEAD, len(d_out) - 1 - i) * k
-                prefetch(a, 2 * width * (i + AHEAD))
-                prefetch(d_a, 2 * width * (i + AHEAD))
+                prefetch(a, node * (i + AHEAD))
+                prefetch(d_a, node * (i + AHEAD))
                 for e in range(i * k, i * k + k):
-                    prefetch(b, 2 * width * senders[e + ahead])
-                    prefetch(d_b, 2 * width * senders[e + ahead])
+                    prefetch(b, node * senders[e + ahead])
+                    prefetch(d_b, node * senders[e + ahead])
                     prefetch(edges, (e + 2 * ahead) * n_inputs)
                     if senders[e] >= 0:
-                        at, edge = 2 * width * senders[e], shift(edges, e * n_inputs)
+                        at, edge = node * senders[e], shift(edges, e * n_inputs)
                         d = where_positive(_message(a_i, load(b, at), edge, stride, w), g)
                         d_a_i += d
-                        add_to(d_b, at, d)
                         d_rows = add_outer(d_rows, edge, stride, d)
-                store(d_a, 2 * width * i, d_a_i)
+                        if node:
+                            add_to(d_b, at, d)
+                d_block += d_a_i
+                if node:
+                    store(d_a, node * i, d_a_i)
+            if not node:
+                add_to(d_a, 0, d_block)
+                add_to(d_b, 0, d_block)
             for f in range(3):
                 add_to(pointer(d_w), f * width + c, d_rows[f])
 
@@ -252,7 +273,8 @@ def _edge_layers(
                     store(hidden, n * width + c, relu(_message(a_i, b_j, edge, stride, w)))
                     store(second, n * width + c, bias)
                     n += 1
-    _add_product(second, n, width, hidden, width, 1, pointer(v), width)
+    soon = shift(edges, last * k * n_inputs), shift(pointer(ab), 2 * width * last)
+    _add_product(second, n, width, (hidden, width, 1), pointer(v), width, soon)
     return n
 
 
@@ -319,8 +341,10 @@ def spin2_sum_backward(
                         d_bias += d
                         at += width
             add_to(pointer(d_v), width * width + c, d_bias)
-        _add_product(pointer(d_v), width, width, hidden, 1, width, second, n)
-        _add_product(d_hidden, n, width, second, width, 1, pointer(v_transposed), width)
+        soon = shift(g, last * width), shift(g, (rows + last) * width)
+        _add_product(pointer(d_v), width, width, (hidden, 1, width), second, n, soon)
+        soon = shift(u, 2 * last * k), shift(pointer(d_ab), 2 * width * first)
+        _add_product(d_hidden, n, width, (second, width, 1), pointer(v_transposed), width, soon)
         for c in range(0, width, LANES):
             d_a, d_b = shift(pointer(d_ab), c), shift(pointer(d_ab), width + c)
             at, d_rows = c, zero_rows(3)

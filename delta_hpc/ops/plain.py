@@ -13,7 +13,8 @@ def _messages(ab: Tensor, edges: Edges, weight: Tensor, rows: int) -> tuple[Tens
     a, b = ab.chunk(2, dim=1)
     i, slot = torch.nonzero(edges.table[:rows] >= 0, as_tuple=True)
     j = edges.table[i, slot].long()
-    return i, slot, torch.relu(a[i] + b[j] + edges.inputs[i, slot] @ weight)
+    nodes = a + b if len(ab) == 1 else a[i] + b[j]
+    return i, slot, torch.relu(nodes + edges.inputs[i, slot] @ weight)
 
 
 class PlainOps:
