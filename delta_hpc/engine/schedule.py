@@ -13,7 +13,7 @@ SMALLEST_PART_ROWS, TYPICAL_PART_ROWS = 2**12, 2**15
 TYPICAL_PARTS = 32
 GROWTH = 4
 PATIENCE_STEPS = 48
-PATIENCE_GROWN_STEPS = 2
+LAST_STEPS = 2  # at least so many use all galaxies
 MIN_GAIN = 0.002  # of the loss: a smaller improvement does not extend training
 MOST_STEPS = 5000
 
@@ -37,7 +37,7 @@ class Recipe:
         return cls(True, False, fixed, fixed if isinstance(pretrain, str) else pretrain, seed)
 
     def first_parts(self, rows: int) -> int:
-        if not self.growing:
+        if not self.growing or (self.steps or MOST_STEPS) <= LAST_STEPS:
             return 1
         parts = max(min(rows // SMALLEST_PART_ROWS, TYPICAL_PARTS), rows // TYPICAL_PART_ROWS, 1)
         return 1 << parts.bit_length() - 1
@@ -86,13 +86,13 @@ class Schedule:
         total = recipe.steps or MOST_STEPS
         left = total - self.step
         if recipe.steps is None and validation_loss is not None:
-            patience = max(PATIENCE_GROWN_STEPS - 1, self.parts // 2)
+            patience = max(LAST_STEPS - 1, self.parts // 2)
             if stalled >= (
                 patience if self.grown_at else max(PATIENCE_STEPS, self.improved_at // 5)
             ):
                 self.finished = self.parts == 1
                 self._grow(self.parts // GROWTH)
-        if left <= max(2, total // 100):
+        if left <= max(LAST_STEPS, total // 100):
             self._grow(1)
         elif left == total // 8:
             self._grow(self.parts // GROWTH)

@@ -54,7 +54,7 @@ def pass_messages(
     for layer, rows in zip(layers, tile.sizes[-2::-1]):
         ab, per_edge = _project(ops, h, layer.edge)
         sums = ops.neighbour_sum(ab, tile.edges, per_edge, rows)
-        if len(h) > 1:
+        if len(h) != 1:
             hidden = ops.dense([h, sums, *extra], layer.hidden, rows, relu=True)
             h = ops.dense([hidden], layer.update, rows, residual=h)
         else:  # without properties all nodes start alike, and their one state joins the biases

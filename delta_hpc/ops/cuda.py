@@ -11,13 +11,13 @@ from delta_hpc.ops import triton_network as kernels
 from delta_hpc.ops.interface import Edges
 
 NAME = "Triton kernels"
-DENSE_TURNS = 8
+DENSE_TURNS = 16
 MOST_EDGES = 2**31 - 1  # the transposed table numbers them in int32
 
 
 def _shape(width: int) -> dict[str, int]:
     """Rows and warps of a program: wide rows come in smaller blocks, to stay in registers."""
-    return {"BLOCK": max(16, 1024 // width), "num_warps": 4 if width <= 32 else 8, "num_stages": 1}
+    return {"BLOCK": max(16, 512 // width), "num_warps": 4 if width <= 32 else 8, "num_stages": 1}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -138,7 +138,9 @@ def _backward(
 
 
 def _for_each_node(ab: Tensor, edges: Edges) -> Tensor:
-    return ab if edges.starts is None else ab.expand(len(edges.starts) - 1, -1).contiguous()
+    if len(ab) != 1 or edges.starts is None:
+        return ab
+    return ab.expand(len(edges.starts) - 1, -1).contiguous()
 
 
 def neighbour_sum_forward(ab: Tensor, edges: Edges, weight: Tensor, out: Tensor) -> None:

@@ -103,7 +103,7 @@ def read(path: Path, request: Request, start: int, stop: int) -> Iterator[pa.Tab
             pyarrow.csv.ReadOptions(
                 column_names=[str(i) for i in range(len(header.names))], use_threads=False
             ),
-            pyarrow.csv.ParseOptions(header.delimiter, newlines_in_values=b'"' in text),
+            pyarrow.csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=b'"' in text),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(numbers, pa.string()),
                 include_columns=list(dict.fromkeys(numbers)),

@@ -1,0 +1,304 @@
+import itertools
+import json
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+import treecorr
+from null_cases import box_run, leaked_bias, multiplicative_bias, strip
+from support import clumps, predictions, sky_config, sky_rows, write
+
+from delta_hpc import InputError, pipeline
+from delta_hpc.analysis import correlation, shapley, verdict
+from delta_hpc.catalog.columns import in_memory
+from delta_hpc.cluster.ranks import World
+from delta_hpc.engine.backend import choose_ops
+from delta_hpc.engine.budget import Budget
+from delta_hpc.engine.ensemble import Ensemble
+from delta_hpc.engine.train import Setup
+from delta_hpc.geometry.space import Space, ra_dec_deg
+from delta_hpc.graph.tiles import cut_tile
+from delta_hpc.layout import Layout
+from delta_hpc.mocks.box import make_box
+from delta_hpc.mocks.settings import NO_EFFECTS, Box, Survey
+from delta_hpc.mocks.shapes import Lens
+from delta_hpc.mocks.write import write_mock
+from delta_hpc.model.spec import Models
+
+QUICK = {"train": {"steps": 12}}
+
+
+def test_scores_are_the_papers_with_the_circular_distance(finished, box):
+    found, metrics = (
+        predictions(finished.output),
+        json.loads((finished.output / "metrics.json").read_text()),
+    )
+    targets = {"noisy": np.angle(box["e1"] + 1j * box["e2"]), "pure": 2 * box["phi_true"]}
+    for name, target in targets.items():
+        distance = abs(2 * found["angle_rad"] - target) % (2 * np.pi)
+        score = 100 * (1 - np.minimum(distance, 2 * np.pi - distance) / (np.pi / 2))
+        assert metrics[f"{name}_improvement"] == pytest.approx(score.mean(), abs=1e-3)
+        assert metrics["groups"]["true"][f"{name}_improvement"] == pytest.approx(
+            score[box["is_satellite"]].mean(), abs=1e-3
+        )
+        assert np.ptp(metrics[f"{name}_improvement_bootstrap"]) == pytest.approx(
+            3.92 * score.std() / len(score) ** 0.5, rel=0.1
+        )
+
+
+def test_detection_sigma_is_a_delete_one_jackknife(finished, box):
+    found, layout = predictions(finished.output), Layout(finished)
+    cells = layout.store("ingest").take("cell", found["row"].astype(int))
+    region, e = (
+        Models.load(layout.folder("train")).fold_map.region(cells),
+        box["e1"] + 1j * box["e2"],
+    )
+    e = e - np.array([e[found["fold"] == fold].mean() for fold in (0, 1)])[found["fold"]]
+    terms = (np.conj(found["e1_ia"] + 1j * found["e2_ia"]) * e).real
+    without = np.array([terms[region != each].mean() for each in np.unique(region)])
+    error = max(np.sqrt((len(without) - 1) * without.var()), np.linalg.norm(terms) / len(terms))
+    metrics = json.loads((finished.output / "metrics.json").read_text())
+    assert metrics["detection_sigma"] == pytest.approx(terms.mean() / error / 2**0.5, rel=0.02)
+
+
+def test_detection_sigma_is_0_when_every_prediction_is(tmp_path):
+    config = sky_config(
+        tmp_path, write(tmp_path / "in.parquet", sky_rows()), rest={"graph": {"max_distance": 1e-3}}
+    )
+    metrics = pipeline.run(config)
+    assert metrics["detection_sigma"] == metrics["noisy_improvement"] == metrics["mean_kappa"] == 0
+
+
+def test_without_alignments_the_significance_is_of_order_one(tmp_path):
+    boxes = (make_box(Box(side=110, scenario="none", seed=seed)) for seed in range(12))
+    sigmas = np.array(
+        [
+            box_run(tmp_path / str(i), box, 110, **QUICK)[1]["detection_sigma"]
+            for i, box in enumerate(boxes)
+        ]
+    )
+    assert 0.4 < sigmas.std() < 1.6 and abs(sigmas.mean()) < 0.9
+
+
+def test_an_additive_bias_in_a_strip_is_neither_detected_nor_predicted(tmp_path):
+    runs = [
+        box_run(
+            tmp_path / str(b),
+            strip(make_box(Box(side=350, scenario="none", bias_e1=b)), 350),
+            **QUICK,
+        )
+        for b in (0.05, 0)
+    ]
+    assert abs(runs[0][1]["detection_sigma"]) < 3 and runs[0][1]["mean_e"][0] == pytest.approx(
+        0.05, abs=0.008
+    )
+    assert abs(leaked_bias(runs[0][0], runs[1][0], 0.05)) < 0.01
+
+
+@pytest.mark.parametrize("kind", ["shear", "distortion"])
+def test_cleaned_shapes_return_a_known_shear(kind, tmp_path):
+    cleaned, subtracted = multiplicative_bias(tmp_path, make_box(Box(side=200)), kind, **QUICK)
+    assert abs(cleaned) < 0.002 and subtracted < -0.008
+
+
+@pytest.fixture(scope="module")
+def cone(tmp_path_factory):
+    from delta_hpc import load_config
+
+    survey = Survey(
+        **NO_EFFECTS,
+        ra_width_deg=10,
+        dec_min_deg=40,
+        dec_max_deg=55,
+        redshift_max=0.22,
+        scenario="full",
+    )
+    return load_config(
+        write_mock(survey, tmp_path_factory.mktemp("cone") / "mock"), ["train.steps=2"]
+    )
+
+
+@pytest.mark.parametrize("declared", ["west-north", "east-north", "north-east", "south-east"])
+def test_the_frame_check_names_the_frame_that_fits(declared, cone):
+    cone.shapes.shape.frame = declared
+    pipeline.train(cone)
+    metrics = pipeline.evaluate(cone)
+    if declared == "west-north":
+        assert min(
+            metrics["frame_check"]["e1_sigma"], metrics["frame_check"]["e2_sigma"]
+        ) > 5 and not verdict.warnings(metrics)
+    else:
+        assert (
+            "fit the frame west-north" in verdict.warnings(metrics)[0]
+            and metrics["frame"] == declared
+        )
+
+
+def test_the_mock_lens_shears_shapes_as_it_shears_positions():
+    lens, rng, sky = Lens(0.02, 0), np.random.default_rng(0), Space(sky=True)
+    axes = sky.axes(rng.normal(size=(2000, 3)))
+    centre, shear = lens.apply(axes)
+    moved = [
+        lens.apply(sky.axes(axes[:, 2] + 1e-4 * axes[:, a]))[0]
+        - lens.apply(sky.axes(axes[:, 2] - 1e-4 * axes[:, a]))[0]
+        for a in (0, 1)
+    ]
+    (nn, ne), (en, ee) = np.einsum("anx,nbx->abn", moved, axes[:, :2]) / 2e-4
+    assert np.abs((nn - ee) / 2 + 0.5j * (ne + en) - shear).max() < 1e-3
+    assert centre.shape == (2000, 3) and shear.real.std() == pytest.approx(0.02, rel=0.1)
+
+
+def test_the_galaxy_shape_correlation_matches_treecorr():
+    rng, position = np.random.default_rng(0), clumps(1500, 80) + [1500, 900, 2000]
+    distance = np.linalg.norm(position, axis=1)
+    position *= (2700 + (distance - distance.mean()) / 10)[:, None] / distance[
+        :, None
+    ]  # thinner than the cut
+    e = rng.normal(size=(2, 1500))
+    count, q1, q2 = correlation.annulus_sums(
+        in_memory(Space(sky=True), position=position), np.arange(1500)
+    ).T
+    ra, dec = ra_dec_deg(position)
+    where = {
+        "ra": ra,
+        "dec": dec,
+        "r": np.linalg.norm(position, axis=1),
+        "ra_units": "deg",
+        "dec_units": "deg",
+    }
+    theirs = treecorr.NGCorrelation(
+        min_sep=correlation.EDGES[0],
+        max_sep=correlation.EDGES[-1],
+        nbins=7,
+        brute=True,
+        num_threads=1,
+    )
+    theirs.process(
+        treecorr.Catalog(**where), treecorr.Catalog(**where, g1=-e[0], g2=-e[1]), metric="Rlens"
+    )
+    np.testing.assert_allclose(count.sum(axis=1), theirs.npairs, rtol=0.01)
+    np.testing.assert_allclose((q1 @ e[0] + q2 @ e[1]) / count.sum(axis=1), -theirs.xi, atol=0.003)
+
+
+def test_the_reported_correlation_is_a_direct_sum_over_pairs(finished, box):
+    found, position = predictions(finished.output), np.stack([box[axis] for axis in "xyz"], axis=1)
+    e, sums = box["e1"] + 1j * box["e2"], np.zeros((3, 7))
+    for i, residual in enumerate(e - found["e1_ia"] - 1j * found["e2_ia"]):
+        d = (position - position[i] + 70) % 140 - 70
+        across = (d[:, 0] + 1j * d[:, 1])[(abs(d[:, 2]) < 20) & d.any(axis=1)]
+        radial = [(shape * np.conj(across) / across).real for shape in (e[i], residual)]
+        sums += [
+            np.histogram(abs(across), correlation.EDGES, weights=w)[0] for w in (None, *radial)
+        ]
+    reported = json.loads((finished.output / "metrics.json").read_text())[
+        "galaxy_shape_correlation"
+    ]
+    np.testing.assert_allclose(
+        [reported["before"], reported["after"]], sums[1:] / sums[0], atol=1e-4
+    )
+
+
+def test_sampled_shapley_values_match_the_exact_ones(box, tmp_path, monkeypatch):
+    config, _ = box_run(tmp_path, box, 140, graph={"k": 3}, **QUICK)
+    layout, rows = Layout(config), np.array([10, 2000, 4000])
+    setup = Setup(
+        layout.store("ingest"), layout.store("graph"), choose_ops("cpu"), Budget(1000), World()
+    )
+    ensemble = Ensemble(setup, Models.load(layout.folder("train")))
+    monkeypatch.setattr(shapley, "ORDERS", 3000)
+    _, _, values = shapley.shapley_values(ensemble, rows, np.random.default_rng(0))
+    for row, fold, sampled in zip(rows, ensemble.folds(rows), values):
+
+        def worth(present, row=row, fold=fold):
+            tile = cut_tile(setup.catalog, setup.graph, np.array([row, row]))
+            tile.neighbours[0, [slot for slot in range(3) if slot not in present]] = -1
+            with torch.no_grad():
+                cut, full = ensemble.networks[fold](ensemble.networks[fold].prepare(tile)).T
+            return float(cut @ full / full.norm())
+
+        exact = np.zeros(3)
+        for order in itertools.permutations(range(3)):
+            exact[list(order)] += np.diff([worth(order[:n]) for n in range(4)]) / 6
+        np.testing.assert_allclose(sampled, exact, atol=0.03 * abs(exact).max())
+    assert abs(values).max() > 0.01
+
+
+NASTY = '<script>document.title="$\\x"</script>$'
+
+
+@pytest.fixture(scope="module")
+def explained(tmp_path_factory):
+    box = make_box(Box(side=180, scenario="full"))
+    box |= {NASTY: box["is_satellite"], "kind": np.where(box["is_satellite"], NASTY, "central")}
+    settings = {
+        "train": {"steps": 40},
+        "explain": {"repeats": 2, "sample": 200, "shapley_ids": ["5", "17"]},
+    }
+    config, _ = box_run(
+        tmp_path_factory.mktemp("<b>"),
+        box,
+        180,
+        "shear",
+        {"properties": [NASTY], "groups": "kind"},
+        **settings,
+    )
+    pipeline.explain(config)
+    return config
+
+
+def test_the_permutation_test_finds_the_satellite_flag_and_not_the_control(explained):
+    result = json.loads((explained.output / "explanation/explanation.json").read_text())
+    assert {r["property"]: r["informative"] for r in result["permutation"]} == {
+        NASTY: True,
+        "noise (control)": False,
+    }
+    assert len(result["umap"]["places"]) == 200
+    assert set(
+        pq.read_table(explained.output / "explanation/shapley.parquet")["id"].to_pylist()
+    ) == {5, 17}
+    unknown = explained.model_copy(deep=True)
+    unknown.explain.shapley_ids = ["-3"]
+    with pytest.raises(InputError, match="no kept galaxy"):
+        pipeline.explain(unknown)
+
+
+def test_the_report_is_one_small_page_with_its_figures_as_files(explained):
+    page = (explained.output / "report.html").read_text()
+    figures = {path.stem for path in explained.output.glob("figures/*.pdf")}
+    assert figures >= {
+        "alignment_map",
+        "calibration",
+        "permutation",
+        "latent_space",
+        "cluster",
+        "galaxy_shape",
+    }
+    assert page.count('src="data:') == page.count("src=") == len(figures) and len(page) < 5e6
+    assert "<script" not in page and "<b>" not in page and "&lt;script&gt;" in page
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+def test_the_report_opens_in_chromium(explained, tmp_path):
+    quiet = (
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--no-first-run",
+    )
+    flags = (
+        "--headless",
+        "--disable-gpu",
+        *quiet,
+        f"--user-data-dir={tmp_path}",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    )
+    page = (explained.output / "report.html").as_uri()
+    dom = subprocess.run(
+        ["chromium", *flags, "--dump-dom", page], capture_output=True, text=True, timeout=120
+    ).stdout
+    assert "<title>Intrinsic alignments: run</title>" in dom and "<script" not in dom
+    assert 0 < dom.index("Alignments are detected") < dom.index("Data and cuts")

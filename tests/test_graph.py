@@ -1,0 +1,202 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import clumps, offsets_from, sky_config, sky_rows, whole, write
+
+from delta_hpc import DeltaError, pipeline
+from delta_hpc.catalog.columns import in_memory
+from delta_hpc.geometry.space import Space, unit_vectors
+from delta_hpc.graph import margins, wide
+from delta_hpc.graph.candidates import FaissFinder, TreeFinder
+from delta_hpc.graph.direct import DirectGraph
+from delta_hpc.graph.neighbourhood import Neighbourhood
+from delta_hpc.graph.search import find_neighbours
+from delta_hpc.layout import Layout
+
+GPU = 0 if torch.cuda.is_available() else None
+
+
+def brute_force(position, k, max_distance=None, period=0.0):
+    table = np.full((len(position), k), -1)
+    for i, here in enumerate(position):
+        d = position - here
+        d = d - period * np.round(d / period) if period else d
+        square = d[:, 0] ** 2 + d[:, 1] ** 2 + d[:, 2] ** 2
+        order = [j for j in square.argsort(kind="stable")[: k + 1] if j != i]
+        order = [j for j in order if square[j] <= (max_distance or np.inf) ** 2][:k]
+        table[i, : len(order)] = order
+    return table
+
+
+def search(position, k, max_distance=None, period=0.0, block=64, finder=None):
+    catalog, finder = in_memory(Space(False, period), 50, position=position), finder or TreeFinder()
+    finder.block_rows = block
+    return find_neighbours(catalog, np.arange(len(position)), k, max_distance, finder)[0]
+
+
+@given(
+    n=st.integers(1, 300),
+    k=st.integers(1, 20),
+    block=st.sampled_from([7, 64, 1000]),
+    max_distance=st.sampled_from([None, 3.0, 40.0]),
+    period=st.sampled_from([0.0, 60.0]),
+    seed=st.integers(0, 1000),
+)
+def test_neighbours_equal_brute_force(n, k, block, max_distance, period, seed):
+    position = clumps(n, 60, seed)
+    position = position[position[:, 0].argsort()]
+    expected = brute_force(position, k, max_distance, period)
+    np.testing.assert_array_equal(search(position, k, max_distance, period, block), expected)
+
+
+@pytest.mark.parametrize("period", [0.0, 6.0])
+@pytest.mark.parametrize("block", [5, 216])
+def test_ties_on_a_lattice_break_by_row(period, block):
+    lattice = np.argwhere(np.ones((6, 6, 6))).astype(float)
+    np.testing.assert_array_equal(
+        search(lattice, 9, None, period, block), brute_force(lattice, 9, None, period)
+    )
+
+
+def test_a_far_outlier_and_margins_read_in_several_batches(monkeypatch):
+    monkeypatch.setattr(margins, "BATCH_ROWS", 60)
+    position = np.concatenate([clumps(400, 30), [[5000.0, 0, 0]]])
+    np.testing.assert_array_equal(search(position, 10), brute_force(position, 10))
+
+
+def awkward_sky():
+    rng = np.random.default_rng(1)
+    ra = np.concatenate(
+        [[359.9999, 0.0001, -0.3, 360, -1e-20], rng.uniform(-1, 1, 195), rng.uniform(0, 360, 100)]
+    )
+    dec = np.concatenate([rng.uniform(-1, 1, 200), [90, 90, 90], rng.uniform(89.5, 90, 97)])
+    rows = sky_rows(300, ra=ra, dec=dec)
+    for name in "ra", "dec", "z":
+        rows[name][50:54] = rows[name][50]
+    return rows
+
+
+def test_the_stored_graph_crosses_the_seam_and_the_pole_whatever_the_input_order(tmp_path):
+    rows, tables = awkward_sky(), []
+    for name, order in ("a", np.arange(300)), ("b", np.random.default_rng(0).permutation(300)):
+        file = write(tmp_path / f"{name}.parquet", {c: v[order] for c, v in rows.items()})
+        config = sky_config(tmp_path / name, file)
+        pipeline.graph(config)
+        catalog, graph = (whole(Layout(config).store(stage)) for stage in ("ingest", "graph"))
+        np.testing.assert_array_equal(graph["neighbours"], brute_force(catalog["position"], 16, 40))
+        tables.append((catalog["id"], graph["neighbours"], graph["wide"]))
+    for first, second in zip(*tables):
+        np.testing.assert_array_equal(first, second)
+    ra = catalog["coordinates"][:, 0]
+    assert (
+        np.abs(ra[:, None] - ra[graph["neighbours"]])[catalog["coordinates"][:, 1] < 2] > 350
+    ).any()
+
+
+def far_clusters():
+    rng = np.random.default_rng(2)
+    centre = 3700 * unit_vectors(np.array([40.0]), np.array([20.0]))
+    pair = np.array([[0, 0, 0], [0.1, 0, 0], [0, 0.5, 0]]) + 150
+    dense = 20 + 1e-3 * rng.normal(size=(150, 3))
+    return centre + np.concatenate([clumps(900, 300), pair, dense, np.full((40, 3), 77.0)])
+
+
+@pytest.mark.parametrize("block", [100, 2000])
+@pytest.mark.parametrize("max_distance", [None, 40.0])
+def test_faiss_gives_the_float64_table_far_from_the_origin(block, max_distance):
+    position = far_clusters()
+    found = search(position, 16, max_distance, block=block, finder=FaissFinder(GPU))
+    np.testing.assert_array_equal(found, brute_force(position, 16, max_distance))
+    np.testing.assert_array_equal(found, search(position, 16, max_distance))
+
+
+def test_faiss_alone_would_get_those_clusters_wrong():
+    position = far_clusters()
+    centred = position - position.mean(axis=0)
+    candidates, _ = FaissFinder(GPU).index(centred, np.inf)(centred, 17)
+    exact = brute_force(position, 16)
+    assert (
+        sum(not set(want) <= set(got) for want, got in zip(exact[903:1053], candidates[903:1053]))
+        > 100
+    )
+
+
+def test_faiss_handles_a_periodic_box_and_a_clump_beyond_its_largest_k():
+    position = np.concatenate([clumps(200, 500), 1e-5 * np.random.default_rng(0).random((2600, 3))])
+    found = search(position, 8, None, 500.0, 3000, FaissFinder(GPU))
+    np.testing.assert_array_equal(found, brute_force(position, 8, None, 500.0))
+
+
+def test_faiss_with_too_little_precision_is_refused():
+    finder = FaissFinder(GPU)
+    exact = finder._knn
+    finder._knn = lambda q, p, m: exact(q.astype("f2").astype("f4"), p.astype("f2").astype("f4"), m)
+    with pytest.raises(DeltaError, match="less exact"):
+        search(clumps(300, 300), 8, finder=finder)
+
+
+def test_faiss_through_the_pipeline_gives_the_trees_store(tmp_path):
+    file, tables = write(tmp_path / "sky.parquet", awkward_sky()), []
+    for name in "faiss", "tree":
+        config = sky_config(
+            tmp_path / name, file, rest={"compute": {"neighbours": name, "processes": 1}}
+        )
+        pipeline.graph(config)
+        assert name in Layout(config).record("graph")["summary"]["search"].lower()
+        tables.append(whole(Layout(config).store("graph"))["neighbours"])
+    np.testing.assert_array_equal(*tables)
+
+
+def direct_quadrupoles(position, period, sky):
+    out = np.zeros((len(position), 3, wide.SHELLS))
+    for i in range(len(position)):
+        across, along = offsets_from(position, i, period, sky)
+        square = abs(across) ** 2 + along**2
+        spin2 = across**2 / np.where(square > 0, square, 1)
+        for s in range(wide.SHELLS):
+            tent = np.interp(square, wide.KNOTS[s : s + 3] ** 2, [0, 1, 0])
+            out[i, :, s] = tent.sum(), tent @ spin2.real, tent @ spin2.imag
+    return out
+
+
+@pytest.mark.parametrize(("sky", "period"), [(False, 0.0), (False, 90.0), (True, 0.0)])
+def test_wide_quadrupoles_equal_a_direct_sum(sky, period):
+    position = clumps(500, 90) + sky * np.array([3700, -45, 500])
+    catalog = in_memory(Space(sky, period), 64, position=position)
+    found = np.concatenate(
+        [wide.wide_quadrupoles(catalog, r, 40) for r in np.split(np.arange(500), 4)]
+    )
+    np.testing.assert_allclose(
+        found, direct_quadrupoles(position, period, sky), atol=1e-4, rtol=1e-5
+    )
+
+
+def test_no_shell_reaches_past_max_distance():
+    catalog = in_memory(Space(False), position=clumps(200, 40))
+    found = wide.wide_quadrupoles(catalog, np.arange(200), 10)
+    assert found[:, 0, :3].any(axis=0).all() and not found[:, :, 3:].any()
+
+
+def test_a_pile_up_is_searched_in_linear_work():
+    position = np.concatenate([np.full((60_000, 3), 10.0), [[13.0, 10, 10]]])
+    catalog, rows = in_memory(Space(False), position=position), np.arange(len(position))
+    table, _ = find_neighbours(catalog, rows, 4, 40)
+    assert table[0].tolist() == [1, 2, 3, 4] and (table[4:] == [0, 1, 2, 3]).all()
+    [(_, pairs)] = wide.cell_pairs(catalog, rows, 40)
+    assert len(pairs.sources) <= wide.MOST_PER_CELL
+    assert wide.wide_quadrupoles(catalog, rows[-1:], 40)[0, 1].sum() == pytest.approx(
+        60_000, rel=1e-3
+    )
+
+
+def test_a_sheared_graph_is_the_graph_of_sheared_positions():
+    position, rows, (g1, g2) = clumps(600, 70), np.arange(600), (0.03, -0.04)
+    graph = DirectGraph(
+        in_memory(Space(False), position=position), Neighbourhood(8, 20.0, True), (g1, g2)
+    )
+    sheared = position @ np.array([[1 + g1, g2, 0], [g2, 1 - g1, 0], [0, 0, 1]])
+    assert (graph.take("neighbours", rows) == brute_force(sheared, 8, 20)).all(axis=1).mean() > 0.99
+    expected = direct_quadrupoles(sheared, 0, False)[:, :, :5]
+    np.testing.assert_allclose(graph.take("wide", rows)[:, :, :5], expected, atol=1e-3)

@@ -1,0 +1,118 @@
+"""On a GPU where there is one; otherwise under Triton's interpreter."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from operations import DENSE_CASES, EDGE_CASES, EDGE_OPERATIONS, check_dense, check_edge_operation
+from support import ROOT, clumps, sky_config, sky_rows, write
+
+from delta_hpc import InputError, pipeline
+from delta_hpc.catalog.columns import in_memory
+from delta_hpc.cluster.ranks import World
+from delta_hpc.engine.backend import check_kernels, choose_ops, randomise
+from delta_hpc.engine.budget import Budget
+from delta_hpc.engine.schedule import Recipe
+from delta_hpc.engine.train import Setup
+from delta_hpc.geometry.space import Space
+from delta_hpc.graph.folds import FoldMap
+from delta_hpc.graph.neighbourhood import DEFAULTS
+from delta_hpc.graph.wide import wide_quadrupoles
+from delta_hpc.layout import Layout
+from delta_hpc.model.spec import Architecture
+from delta_hpc.ops.plain import PlainOps
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
+WORLD = World(gpu=0 if torch.cuda.is_available() else None)
+
+
+@pytest.mark.parametrize("case", EDGE_CASES, ids=str)
+@pytest.mark.parametrize("name", EDGE_OPERATIONS)
+def test_triton_edge_kernels_match_the_plain_operations(name, case):
+    check_edge_operation(choose_ops("cuda"), WORLD.device, name, *case)
+
+
+@pytest.mark.parametrize("case", DENSE_CASES, ids=str)
+def test_triton_dense_kernels_match_the_plain_operation(case):
+    check_dense(choose_ops("cuda"), WORLD.device, *case)
+
+
+@pytest.mark.parametrize("sky", [False, True])
+def test_triton_quadrupoles_match_the_cpus(sky):
+    from delta_hpc.ops.triton_shells import shell_sums
+
+    catalog = in_memory(Space(sky), position=clumps(140, 70) + sky * np.array([3700, 0, 90]))
+    rows, reach = np.arange(135), 40 if sky else 12
+    found = wide_quadrupoles(catalog, rows, reach, kernel=lambda *a: shell_sums(WORLD.device, *a))
+    np.testing.assert_allclose(found, wide_quadrupoles(catalog, rows, reach), atol=1e-4, rtol=1e-5)
+
+
+def test_triton_passes_the_runs_self_check():
+    architecture, around = (
+        Architecture("equivariant", 16, [0], [1]),
+        replace(DEFAULTS["equivariant"], k=3),
+    )
+    assert check_kernels(choose_ops("cuda"), WORLD.device, architecture, around) < 1e-4
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_triton_training_step_matches_the_plain_one(kind, tmp_path):
+    config = sky_config(
+        tmp_path, write(tmp_path / "sky.parquet", sky_rows(90)), rest={"graph": {"k": 5}}
+    )
+    pipeline.graph(config)
+    stores, results = [Layout(config).store(stage) for stage in ("ingest", "graph")], []
+    for ops, world in (choose_ops("cuda"), WORLD), (PlainOps(), World()):
+        recipe, cells = Recipe.of(kind, "full-batch", 1, 0, 0), FoldMap.of(stores[0], 2).split(0)
+        trainer = Setup(*stores, ops, Budget(64), world).trainer(
+            Architecture(kind, 16, [], []), recipe, cells
+        )
+        randomise(trainer.network, 0)
+        trainer.weights.copy_(
+            torch.nn.utils.parameters_to_vector(trainer.network.parameters()).detach()
+        )
+        record, _ = trainer.step()
+        results.append(
+            (
+                record["loss"],
+                torch.cat([m.grad.flatten() for m in trainer.matrices]),
+                trainer.weights,
+            )
+        )
+    (loss, gradient, weights), (plain_loss, plain_gradient, plain_weights) = results
+    assert loss == pytest.approx(plain_loss, rel=1e-5)
+    assert (gradient - plain_gradient).norm() < 1e-4 * plain_gradient.norm()
+    torch.testing.assert_close(weights, plain_weights, atol=1e-4, rtol=0)
+
+
+def test_triton_refuses_a_tile_whose_edges_overflow_32_bits():
+    table = torch.empty(2**27, 16, dtype=torch.int32, device="meta")
+    with pytest.raises(InputError, match="tile_size"):
+        choose_ops("cuda").edges(table, torch.empty(1), 2**27)
+
+
+def test_triton_kernels_compile_for_a100_and_h100_without_spills_or_32_bit_offsets():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    tool = [sys.executable, ROOT / "tools/compile_kernels.py", "--json"]
+    done = subprocess.run(tool, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    builds = json.loads(done.stdout)
+    kernels = {
+        "dense_forward",
+        "dense_backward",
+        "edges_forward",
+        "receivers_backward",
+        "senders_backward",
+        "shell_kernel",
+    }
+    assert {(b["kernel"], b["sm"]) for b in builds} == {
+        (kernel, sm) for kernel in kernels for sm in (80, 90)
+    }
+    assert [
+        b for b in builds if b["spill_bytes"] or b["products_in_32_bits"] or not b["registers"]
+    ] == []
