@@ -76,7 +76,7 @@ def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[st
 def _locate(schema: type[BaseModel], location: tuple[Any, ...]) -> tuple[str, list[str]]:
     """The dotted key, without pydantic's labels of union members, and its section's keys."""
     parts, known = [], list(schema.model_fields)
-    section: type[BaseModel] | None = schema
+    section: Any = schema
     for part in location:
         if section is None or part == section.__name__ or part == "str":
             continue

@@ -68,7 +68,7 @@ def _faiss(gpu: int | None) -> str:
     position = 3700 + 100 * np.random.default_rng(0).random((5000, 3)) ** 3
     catalog, rows = in_memory(Space(sky=False), position=position), np.arange(len(position))
     tables = [find_neighbours(catalog, rows, 16, None, f)[0] for f in (FaissFinder(gpu), None)]
-    if not np.array_equal(*tables):
+    if not np.array_equal(tables[0], tables[1]):
         raise DeltaError("Its neighbours differ from the k-d tree's. Set compute.neighbours=tree.")
     return "the same neighbours as the k-d tree"
 

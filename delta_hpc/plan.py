@@ -105,6 +105,8 @@ def describe_plan(config: Config) -> str:
     wide_bytes = 12 * SHELLS * around.wide
     kept_bytes = share * (around.k * ((20 if on_gpu else 16) * (1 + halo[1]) + 8) + wide_bytes + 40)
     working_bytes = tile_rows * budget.working_bytes_per_row(around.k, config.model.width)
+    working_bytes += 0 if on_gpu else budget.RANK_BYTES
+    spill_bytes = rows * (300 if config.shapes else 130)
     stores_bytes = rows * (
         52
         + 24 * config.catalog.position.sky
@@ -120,10 +122,11 @@ def describe_plan(config: Config) -> str:
         "tiles": f"{count:,} for each rank, of {tile_rows:,} galaxies, in a full-batch step",
         "halo": "{:.0%}, {:.0%} and {:.0%} more rows within one, two and three hops".format(*halo)
         + (" (measured)" if catalog else " (estimated)"),
-        "memory": f"{_size(kept_bytes + working_bytes + budget.RANK_BYTES * (not on_gpu))} for each "
+        "memory": f"{_size(kept_bytes + working_bytes)} for each "
         f"{'GPU' if on_gpu else 'rank'} to keep every tile; with less, some are "
         f"{'streamed' if on_gpu else 'cut again each step'}",
-        "disk": f"{_size(stores_bytes + PREDICTION_ROW_BYTES * rows)}, and {_size(rows * (300 if config.shapes else 130))} more during ingest",
+        "disk": f"{_size(stores_bytes + PREDICTION_ROW_BYTES * rows)}, "
+        f"and {_size(spill_bytes)} more during ingest",
         "predict": f"{survey_tiles:,} survey tiles {described}",
         "files": f"about {chunks * (arrays + 2 + around.wide) + survey_tiles + 60 + 3 * folds:,}",
     }

@@ -3,6 +3,7 @@
 Every rank calls these. Imports are local, because a rerun with nothing to do must stay quick.
 """
 
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -127,7 +128,7 @@ def predict(work: Work) -> Summary:
         if unknown := sorted(set(work.tiles or []) - set(tiles.galaxies)):
             raise InputError(
                 f"--tiles: {unknown} hold no galaxies. The tiles are {tiles.describe()}: "
-                f"{', '.join(map(str, list(tiles.galaxies)[:50]))}{', ...' * (len(tiles.galaxies) > 50)}."
+                f"{textwrap.shorten(str(list(tiles.galaxies)), 400)}."
             )
         return missing(tiles.share(sorted(set(work.tiles or tiles.galaxies)), *work.part))
 
@@ -141,7 +142,8 @@ def predict(work: Work) -> Summary:
     def conclude() -> Summary:
         if left := missing(list(tiles.galaxies)):
             say(
-                f"  {len(left)} of {len(tiles.galaxies)} tiles are still missing; the others are in {work.folder}"
+                f"  {len(left)} of {len(tiles.galaxies)} tiles are still missing; "
+                f"the others are in {work.folder}"
             )
             return None
         return read_json(work.folder / "_about.json")

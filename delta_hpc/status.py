@@ -7,9 +7,9 @@ from pathlib import Path
 
 from delta_hpc.analysis import verdict
 from delta_hpc.cluster import slurm
-from delta_hpc.cluster.claim import locked
+from delta_hpc.cluster.claim import is_locked
 from delta_hpc.config import Config
-from delta_hpc.errors import InputError, Interrupted
+from delta_hpc.errors import Interrupted
 from delta_hpc.files import read_json
 from delta_hpc.layout import FAILURE, SLURM, Layout
 from delta_hpc.pipeline import LOCK
@@ -34,16 +34,6 @@ def summary(config: Config, stage: str) -> str:
     return "\n".join(
         ["", *lines, "", *(f"{name:12} {path}" for name, path in places.items() if path.exists())]
     )
-
-
-def _running(root: Path) -> bool:
-    try:
-        with locked(root / LOCK):
-            return False
-    except InputError:
-        return True
-    except OSError:  # no output yet, or someone else's
-        return False
 
 
 def _progress(layout: Layout, stage: str) -> str:
@@ -73,7 +63,7 @@ def describe_status(config: Config) -> str:
     jobs = submitted_jobs(root)
     job_states = slurm.job_states(list(jobs.values()))
     failure = read_json(root / FAILURE) if (root / FAILURE).exists() else None
-    running, lines, causes = (root / LOCK).exists() and _running(root), [], []
+    running, lines, causes = is_locked(root / LOCK), [], []
     for stage, state in layout.states().items():
         notes = []
         if state == "done":

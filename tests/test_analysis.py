@@ -153,7 +153,7 @@ def test_the_mock_lens_shears_shapes_as_it_shears_positions():
 
 
 def test_the_galaxy_shape_correlation_matches_treecorr():
-    rng, position = np.random.default_rng(0), clumps(1500, 80) + [1500, 900, 2000]
+    rng, position = np.random.default_rng(0), clumps(1500, 80) + np.array([1500, 900, 2000])
     distance = np.linalg.norm(position, axis=1)
     position *= (2700 + (distance - distance.mean()) / 10)[:, None] / distance[
         :, None

@@ -140,12 +140,9 @@ def test_init_on_real_desi_files(shapes, tmp_path):
     if shapes:
         with pytest.raises(InputError, match="footprints do not overlap"):
             pipeline.ingest(config)
-    else:
-        pipeline.ingest(config)
-        assert (
-            Layout(config).store("ingest").chunk("id", 0).tolist()
-            == Table.read(files[0], 1)["TARGETID"].tolist()
-        )
+    else:  # its one galaxy, spread over two extensions, passes the cuts and is round
+        with pytest.raises(InputError, match="'e1 = e2 = 0': 1"):
+            pipeline.ingest(config)
 
 
 @needs_shared

@@ -73,7 +73,7 @@ def test_a_bad_setting_is_named(override, message, path):
         ("", "holds no keys"),
         ("a: [", "not valid YAML"),
         ("#" * 2**21, "1 MiB"),
-        ("a: " + "[" * 10_000, "16 levels"),
+        ("a: " + "[" * 100 + "]" * 100, "16 levels"),
         ("a: &a [1]\nb: [" + "*a, " * 50 + "]", "16 aliases"),
     ],
     ids=range(6),

@@ -138,7 +138,8 @@ def test_at_its_time_limit_a_job_saves_requeues_itself_and_ends_with_the_undistu
     # Each step sleeps until the job has been requeued, so it outlasts the warning on any machine.
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys, time\n"
-        "if 'train' in sys.orig_argv and 'srun' not in sys.orig_argv and not os.environ.get('SLURM_RESTART_COUNT'):\n"
+        "rank = 'train' in sys.orig_argv and 'srun' not in sys.orig_argv\n"
+        "if rank and not os.environ.get('SLURM_RESTART_COUNT'):\n"
         "    from delta_hpc.engine.trainer import Trainer\n"
         "    step = Trainer.step\n"
         "    Trainer.step = lambda self: time.sleep(5 * (self.schedule.step > 2)) or step(self)\n"

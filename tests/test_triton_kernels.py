@@ -107,6 +107,7 @@ def test_triton_kernels_compile_for_a100_and_h100_without_spills_or_32_bit_offse
         "dense_backward",
         "edges_forward",
         "receivers_backward",
+        "second_layer_backward",
         "senders_backward",
         "shell_kernel",
     }

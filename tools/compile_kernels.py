@@ -54,7 +54,7 @@ def launches(widths):
 
 
 def build(kernel, types, constants, sm):
-    options = {name: value for name, value in constants.items() if name.startswith("num_")}
+    options = {name: value for name, value in constants.items() if name.islower()}
     constants = {name: value for name, value in constants.items() if name not in options}
     signature = dict(zip(kernel.arg_names, types)) | dict.fromkeys(constants, "constexpr")
     aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(types) if name[0] == "*"}

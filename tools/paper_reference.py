@@ -3,13 +3,15 @@
 It shares no code with the package. It is the tests' oracle and the benchmarks' baseline.
 """
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 
 
 def mlp(*widths):
     layers = [nn.Linear(widths[0], widths[1])]
-    for inputs, outputs in zip(widths[1:], widths[2:], strict=False):
+    for inputs, outputs in pairwise(widths[1:]):
         layers += [nn.ReLU(), nn.Linear(inputs, outputs)]
     return nn.Sequential(*layers)
 

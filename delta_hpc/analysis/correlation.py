@@ -59,5 +59,5 @@ def annulus_sums(catalog: Columns, rows: np.ndarray) -> np.ndarray:
     """[n, rings, 3]: the number of galaxies in each ring, and their summed spin-2 directions."""
     out = np.zeros((len(rows), len(EDGES) - 1, 3))
     for order, pairs in cell_pairs(catalog, rows, float(np.hypot(EDGES[-1], DEPTH))):
-        out[order] += _annuli(*pairs, (EDGES**2).astype(np.float32))  # type: ignore[call-arg]
+        out[order] += _annuli(*pairs, (EDGES**2).astype(np.float32))
     return out

@@ -60,8 +60,7 @@ def _embedding(setup: Setup, ensemble: Ensemble, sample: np.ndarray) -> dict[str
     cluster, offsets = surroundings(setup.catalog, int(sample[density.argmax()]))
     rows = np.union1d(sample, cluster)
     tiles = map(ensemble.feed.cut, split_rows(rows, 4096))
-    sizes = torch.cat([ensemble.networks[0].latent(tile)[1].norm(dim=0) for tile in tiles])
-    sizes = sizes.cpu().numpy()
+    sizes = torch.cat([ensemble.networks[0].latent(t)[1].norm(dim=0) for t in tiles]).cpu().numpy()
     # Exact neighbours take a moment here; UMAP's own search would compile for a minute.
     distances, nearest = cKDTree(sizes).query(sizes, UMAP_NEIGHBOURS)
     graph = nearest.astype(np.int32), distances.astype(np.float32)

@@ -1,4 +1,4 @@
-"""Errors from sums over regions of the sky: neighbours are not independent, but regions nearly are."""
+"""Errors from sums over regions of the sky, which unlike neighbours are nearly independent."""
 
 import numpy as np
 

@@ -10,7 +10,7 @@ GALAXIES = 120
 
 
 def surroundings(catalog: Columns, centre: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows nearest to `centre`, sorted, and their [n, 2] offsets in Mpc/h: x-y, or west-north."""
+    """The sorted rows nearest to `centre`, and [n, 2] offsets in Mpc/h: x-y, or west-north."""
     table, _ = find_neighbours(catalog, np.array([centre]), GALAXIES, None)
     rows, space = np.sort(np.append(table[table >= 0], centre)), catalog.space
     origin = catalog.take("position", np.array([centre]))
@@ -24,4 +24,4 @@ def surroundings(catalog: Columns, centre: int) -> tuple[np.ndarray, np.ndarray]
 def map_angles_rad(catalog: Columns, e: np.ndarray) -> list[float | None]:
     """Angles on that map, from internal ellipticities; None where there is no direction."""
     angles = frames.to_angle(frames.convert(e, "west-north" if catalog.space.sky else "x-y"))
-    return [angle if known else None for angle, known in zip(angles.tolist(), e.any(axis=1))]
+    return [angle if any(each) else None for angle, each in zip(angles.tolist(), e.tolist())]

@@ -64,11 +64,12 @@ class TileReader:
             self.catalog.take("group", rows).astype(int) if "group" in self.catalog else 0 * rows
         )
         error_bin = np.minimum((1 - score) / 2 * ERROR_BINS, ERROR_BINS - 1).astype(int)
-        return {
-            f"{name} by {axis}": _binned(bins * groups + group, count * groups, np.ones(len(rows)), score)
-            .reshape(count, groups, 2)
-            for axis, bins, count in (("region", region, self.region_count), ("error", error_bin, ERROR_BINS))
-        }  # fmt: skip
+        axes = ("region", region, self.region_count), ("error", error_bin, ERROR_BINS)
+        sums, ones = {}, np.ones(len(rows))
+        for axis, bins, count in axes:
+            flat = _binned(bins * groups + group, count * groups, ones, score)
+            sums[f"{name} by {axis}"] = flat.reshape(count, groups, 2)
+        return sums
 
     def _pair_sums(
         self,

@@ -12,7 +12,8 @@ def counted(counts: dict[str, int]) -> str:
 def data_lines(ingested: dict[str, Any]) -> list[str]:
     galaxies, match = ingested["galaxies"], ingested["match"]
     lines = [
-        f"{galaxies:,} galaxies kept of {ingested['read']:,} rows; {ingested['with_shape']:,} have shapes."
+        f"{galaxies:,} galaxies kept of {ingested['read']:,} rows; "
+        f"{ingested['with_shape']:,} have shapes."
     ]
     for title, counts in (
         ("Dropped", ingested["dropped"]),
@@ -27,7 +28,8 @@ def data_lines(ingested: dict[str, Any]) -> list[str]:
             lines.append(f"{title} ({counted(counts)}).")
     if match:
         lines.append(
-            f"{match['matched'] / galaxies:.1%} of the galaxies matched one of {match['shapes_read']:,} shape rows."
+            f"{match['matched'] / galaxies:.1%} of the galaxies matched one of "
+            f"{match['shapes_read']:,} shape rows."
         )
     if match and "matched_by_chance" in match:
         lines[-1] += (
@@ -96,8 +98,8 @@ def result_lines(metrics: dict[str, Any]) -> list[str]:
             lines.append(f"Improvement over a random guess, against the {target} angles: {text}.")
     if response := metrics["shear_response"]:
         lines.append(
-            f"Cleaned shapes are in e1_clean and e2_clean (R_ia = {response['r_ia']:.4f}). Only the "
-            "part that neighbours predict is removed, so some contamination remains."
+            f"Cleaned shapes are in e1_clean and e2_clean (R_ia = {response['r_ia']:.4f}). "
+            "Only the part that neighbours predict is removed, so some contamination remains."
         )
     else:
         lines.append(f"There are no cleaned shapes, because {metrics['not_cleaned']}.")

@@ -1,5 +1,6 @@
 """Columns that are read by chunk or by row number. This module needs NumPy alone."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class Columns:
             order = np.argsort(rows)
             out[order] = self.take(name, rows[order])
             return out
-        for start, stop in zip(edges, edges[1:]):
+        for start, stop in pairwise(edges):
             local = rows[start:stop] - chunks[start] * self.chunk_rows
             out[start:stop] = self.chunk(name, int(chunks[start])).take(local, axis=0)
         return out

@@ -4,6 +4,7 @@ import operator
 import re
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +17,16 @@ _VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s,"'()\[\]<>=!&|]+)"""
 _CUT = re.compile(
     rf"""\s*(?P<column>"[^"]+"|[\w.+-]+)\s*(?:&\s*(?P<mask>\d{{1,18}})\s*)?
     (?:(?P<test>==|!=|<=|>=|<|>)\s*(?P<value>{_VALUE})
-    |(?<=\s)(?P<member>in|not\ in)\s*[\[(]\s*(?P<values>{_VALUE}(?:\s*,\s*{_VALUE})*)\s*[\])])\s*""",
+    |(?<=\s)(?P<member>in|not\ in)\s*
+    [\[(]\s*(?P<values>{_VALUE}(?:\s*,\s*{_VALUE})*)\s*[\])])\s*""",
     re.VERBOSE,
 )
-_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_ORDERINGS: dict[str, Any] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 
 
 def _number(word: str) -> int | float | None:
@@ -50,7 +57,7 @@ class Cut:
                 '"Z > 0.1", "TYPE == GALAXY", "TYPE in [EXP, DEV]" or "MASKBITS & 6 == 0".'
             )
         words = re.findall(_VALUE, found["value"] or found["values"])
-        mask = found["mask"] and int(found["mask"])
+        mask = int(found["mask"]) if found["mask"] else None
         test = found["test"] or found["member"]
         return cls(text, found["column"].strip('"'), mask, test, tuple(words))
 

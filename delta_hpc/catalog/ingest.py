@@ -53,8 +53,8 @@ def _without_duplicates(
     if repeated and not catalog.duplicates:
         examples = sorted(example for result in found for example in result["examples"])[:3]
         raise InputError(
-            f"catalog.id: in the column {catalog.id!r}, {repeated:,} rows repeat the ID of another, "
-            f"such as {', '.join(map(str, examples))}. Cut them with catalog.where, or say which "
+            f"catalog.id: in the column {catalog.id!r}, {repeated:,} rows repeat the ID of "
+            f"another, such as {', '.join(map(str, examples))}. Cut them with catalog.where, or say which "
             "to keep: catalog.duplicates: {keep: first}, or {keep: highest, by: COLUMN}."
         )
     tally.count(DROPPED + "repeated ID", repeated)
@@ -107,7 +107,8 @@ def ingest(
     if not found:
         raise InputError(
             f"No galaxy is left of the {tally.counts['read']:,} rows in {files[0]}"
-            f"{' and the other files' * (len(files) > 1)}. Dropped: {tally.under(DROPPED) or 'none'}. "
+            f"{' and the other files' * (len(files) > 1)}. "
+            f"Dropped: {tally.under(DROPPED) or 'none'}. "
             "Check catalog.where and catalog.position."
         )
     parts = Parts(

@@ -78,7 +78,7 @@ class _Layout:
 def _guess(layout: _Layout) -> dict[str, Any]:
     hats = next(filter(None, map(hats_properties, layout.files[0].parents)), {})
     box = not hats and not layout.find(_GUESSES["ra"]) and all(map(layout.find, "xyz"))
-    position = (
+    position: dict[str, Any] = (
         {c: c for c in "xyz"}
         if box
         else {n: hats.get(f"hats_col_{n}", _GUESSES[n]) for n in ("ra", "dec")}
@@ -125,9 +125,8 @@ def _layouts(files: list[Path], forced: list[str]) -> list[_Layout]:
             for p in map(presets().__getitem__, forced)
             if all(map(layout.find, p["position"].values()))
         ]
-        layout.preset = next(
-            iter([p for p in asked if p in known] + asked + known), None
-        ) or _guess(layout)
+        fitting = [p for p in asked if p in known] + asked + known
+        layout.preset = fitting[0] if fitting else _guess(layout)
         key = layout.preset["title"] + ("" if known or asked else str(tables))
         layouts.setdefault(key, _Layout([], tables, layout.preset)).files += paths
     return list(layouts.values())

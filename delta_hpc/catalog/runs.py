@@ -91,5 +91,5 @@ def splitters(paths: Iterable[Path], count: int) -> list[int]:
     tables = [read(path) for path in paths]
     stride = max(1, sum(map(len, tables)) // (32 * count * len(tables)))
     sample = np.sort(np.concatenate([column(table, "key")[::stride] for table in tables]))
-    picked = sample[np.arange(1, count) * len(sample) // count] if len(sample) else []
+    picked = sample[np.arange(1, count) * len(sample) // count] if len(sample) else sample
     return sorted({0, *map(int, picked)})

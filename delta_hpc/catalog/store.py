@@ -53,6 +53,7 @@ class Store(Columns):
         super().__init__({name: self._group[name] for name in names}, dict(self._group.attrs))
         self._cache: OrderedDict[tuple[str, int], np.ndarray] = OrderedDict()
         self._cached_bytes = 0
+        self._indexes: dict[str, np.ndarray] = {}
         self._lock = threading.Lock()
         self.chunks_read: set[int] = set()
 
@@ -87,16 +88,10 @@ class Store(Columns):
                 self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
         return values
 
-    def forget(self) -> None:
-        """Give the cache's memory back."""
-        with self._lock:
-            self._cache.clear()
-            self._cached_bytes = 0
-
     def index(self, name: str) -> np.ndarray:
-        if not isinstance(self.arrays[name], np.ndarray):
-            self.arrays[name] = self._load(name, 0)
-        return self.arrays[name]
+        if name not in self._indexes:
+            self._indexes[name] = self._load(name, 0)
+        return self._indexes[name]
 
     def write_chunk(self, name: str, chunk: int, values: np.ndarray) -> None:
         self.arrays[name].with_config(_WRITE_ALL).blocks[chunk] = values

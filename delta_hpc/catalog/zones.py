@@ -90,7 +90,7 @@ def pairs_within(
         capacity = pairs_per_shape * (len(shapes[0]) + 2**15)
         found, separation = np.empty((capacity, 2), np.int64), np.empty(capacity)
         sizes_deg = radius_arcsec / 3600, zone_height_deg(radius_arcsec)
-        count = _search(keys, *angles, *sizes_deg, found, separation)  # type: ignore[call-arg]
+        count = _search(keys, *angles, *sizes_deg, found, separation)
         if count >= 0:
             return found[:count, 0], found[:count, 1], separation[:count]
     raise InputError(

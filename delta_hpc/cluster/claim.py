@@ -2,29 +2,49 @@
 
 import errno
 import fcntl
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from delta_hpc.errors import InputError
+
+# `status` takes the lock for an instant, and a killed run's ranks need a moment to follow it.
+PATIENCE_S = 1.5
+
+
+def _try_lock(file: IO[str], mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return False
+        raise InputError(
+            f"output: the file system of {file.name} has no file locks ({error.strerror}). "
+            "Choose a folder on one that has, such as the cluster's scratch space."
+        ) from error
+    return True
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("r+") as file:
+            return not _try_lock(file, fcntl.LOCK_EX)
+    except (OSError, InputError):  # no output yet, or someone else's
+        return False
 
 
 @contextmanager
 def locked(path: Path, *, shared: bool = False, wait: bool = False) -> Iterator[int]:
     """Yield the descriptor. A child process that inherits it holds the lock too."""
+    deadline_s = time.monotonic() + PATIENCE_S
     with path.open("a+") as file:
-        try:
-            fcntl.flock(
-                file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
-            )
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
+        while not _try_lock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX):
+            if not wait and time.monotonic() > deadline_s:
                 raise InputError(
                     f"Another run is using {path.parent}. Wait for it, stop it, or choose "
                     "another output; `delta-hpc status` shows what it is doing."
-                ) from error
-            raise InputError(
-                f"output: the file system of {path.parent} has no file locks ({error.strerror}). "
-                "Choose a folder on one that has, such as the cluster's scratch space."
-            ) from error
+                )
+            time.sleep(0.05)
         yield file.fileno()

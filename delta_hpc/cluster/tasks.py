@@ -70,7 +70,7 @@ class Pool:
         futures = [self.client.submit(call, pure=False) for call in calls]
         results = {}
         try:
-            for future, result in as_completed(futures, with_results=True):
+            for future, result in as_completed(futures, self.client.loop, with_results=True):
                 results[future.key] = result
                 advance()
                 signals.check()

@@ -59,7 +59,7 @@ class Ensemble:
         out = np.empty((3, len(rows), 2), np.float32)
 
         def fill() -> None:
-            for fold in np.flatnonzero(np.bincount(folds - NO_FOLD)) + NO_FOLD:
+            for fold in np.unique(folds).tolist():
                 for some in split_rows(np.flatnonzero(folds == fold), self.feed.budget.tile_rows):
                     out[:, some] = self.on_tile(self.feed.cut(rows[some]), fold)
 

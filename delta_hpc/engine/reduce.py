@@ -35,9 +35,10 @@ class Reducer:
                 self.total(like.new_zeros(sums))
 
     def total(self, sums: Tensor) -> tuple[Tensor, Tensor]:
-        """Over all ranks, on the CPU: the flat gradient gathered since the last call, and `sums`."""
+        """The flat gradient since the last call, and `sums`, over all ranks and on the CPU."""
         self._module(sums.to(self._closing.carrier)).backward()
         parameters = *self._closing.weights, self._closing.carrier
-        flat = torch.cat([p.grad.flatten() for p in parameters]).cpu() * self.size  # DDP averages
+        gradients = [p.grad.flatten() for p in parameters if p.grad is not None]
+        flat = torch.cat(gradients).cpu() * self.size  # DDP averages
         self._closing.zero_grad()
         return flat[: -len(sums)], flat[-len(sums) :]

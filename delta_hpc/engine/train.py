@@ -141,7 +141,8 @@ def train_models(
             )
             write_json(fit_paths[fold], fit)
         say(
-            f"  fold {fold}: {fit['steps']} steps on {fit['training_shapes']:,} shapes, kept step {fit['best_step']}"
+            f"  fold {fold}: {fit['steps']} steps on {fit['training_shapes']:,} shapes, "
+            f"kept step {fit['best_step']}"
         )
         trainer.feed.clear()
     if world.leads:

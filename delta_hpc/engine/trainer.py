@@ -114,8 +114,8 @@ class Trainer:
             return ((columns * (tile.weight / self.mean_weight)) @ columns.mT).sum(dim=0).flatten()
 
         size = len(network.tidal) + 3
-        both = (self.training_tiles, self.validation_tiles)
-        sums = sum(self.total(tiles, products, size**2) for tiles in both).reshape(size, size)
+        sums = self.total(self.training_tiles, products, size**2)
+        sums = (sums + self.total(self.validation_tiles, products, size**2)).reshape(size, size)
         # A unit ridge leaves empty shells at 0, and tames a sample of a few galaxies.
         fit = torch.tensor(2 * np.linalg.solve(sums[:-1, :-1] + np.eye(size - 1), sums[:-1, -1]))
         with torch.no_grad():

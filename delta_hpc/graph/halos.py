@@ -34,7 +34,7 @@ def _renumber(table: np.ndarray, rows: np.ndarray, total: int) -> np.ndarray:
 def edge_geometry(
     position: np.ndarray, table: np.ndarray, axes: np.ndarray, period: float, owned: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Squared 3D, transverse and line-of-sight separations, and the first rows' spin-2 directions."""
+    """Squared 3D, transverse and line-of-sight separations, and the owned rows' directions."""
     n, k = table.shape
     squares, spin2 = np.empty((n, k, 3), np.float32), np.empty((owned, k, 2), np.float32)
     for i in range(n):

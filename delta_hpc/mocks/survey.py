@@ -84,11 +84,8 @@ class _Cone:
         """[2, about count]: positions of shapes without redshifts, anywhere in the footprint."""
         survey, count = self.survey, round(count / (1 - self.survey.masked))
         ra = survey.ra_width_deg * (rng.random(count) - 0.5) % 360
-        dec = np.degrees(
-            np.arcsin(
-                rng.uniform(*np.sin(np.radians([survey.dec_min_deg, survey.dec_max_deg])), count)
-            )
-        )
+        low, high = np.sin(np.radians([survey.dec_min_deg, survey.dec_max_deg]))
+        dec = np.degrees(np.arcsin(rng.uniform(low, high, count)))
         return np.stack([ra, dec])[:, self._observed(ra, dec)]
 
     def write(self, numbered: tuple[int, np.ndarray]) -> None:
@@ -122,7 +119,7 @@ class _Cone:
         )
         places = np.stack(ra_dec_deg(displaced(_SKY.axes(direction), scatter_rad)))[:, seen]
         field = self._field_shapes(round(survey.extra_shapes * n), rng)
-        e = np.append(lensed(e, shear)[seen], ellipticity(np.pi * rng.random(field.shape[1]), rng))
+        e = np.append(lensed(e, shear)[seen], ellipticity(rng.uniform(0, np.pi, len(field.T)), rng))
         e = survey.bias_e1 - e  # from north-east to west-north
         ra, dec = np.hstack([places, field])
         shapes = {

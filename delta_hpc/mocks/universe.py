@@ -84,7 +84,7 @@ class Universe:
     def cube(
         self, corner: np.ndarray, cells: int, density: float, rng: np.random.Generator
     ) -> Galaxies:
-        """The galaxies of the halos in a cube, whose `corner` is in cells. Cubes join seamlessly."""
+        """The galaxies of the halos in a cube from `corner`, in cells. Cubes join seamlessly."""
         wrapped = [(start + np.arange(cells)) % self.cells for start in corner]
         rate = np.exp(HALO_BIAS * self.contrast[np.ix_(*wrapped)]).ravel().cumsum(dtype=float)
         expected = rate[-1] / self._mean_halos * density * (1 - SATELLITE_SHARE) * self.cell**3

@@ -34,7 +34,7 @@ def with_bias(weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _project(ops: Ops, h: Tensor, edge: Tensor) -> tuple[Tensor, Tensor]:
-    """Split the edge layer into the per-node products a | b, and the weight W of the edge inputs."""
+    """Split the edge layer into per-node products a | b, and the edge inputs' weight W."""
     width = h.shape[1]
     own, other, per_edge, bias = edge.split([width, width, len(edge) - 2 * width - 1, 1])
     weight = torch.cat([torch.cat([own, bias]), pad(other, (0, 0, 0, 1))], dim=1)
@@ -49,7 +49,7 @@ def pass_messages(
     readout: tuple[Tensor, Tensor],
     extra: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
-    """Node states [>= n, C] and spin-2 sums [2, n, C]. Each layer computes only the rows it must."""
+    """Node states [>= n, C] and spin-2 sums [2, n, C]. A layer computes only what it must."""
     h = ops.dense([tile.x], embedding, len(tile.x))
     for layer, rows in zip(layers, tile.sizes[-2::-1]):
         ab, per_edge = _project(ops, h, layer.edge)
@@ -88,7 +88,7 @@ class Network(nn.Module):
         self.embedding = linear(max(1, len(mean)), width)
 
     def prepare(self, tile: Data) -> Data:
-        """The inputs that do not depend on the weights, from a tile of `cut_tile`, which it uses up."""
+        """The inputs that do not depend on the weights. It uses up a tile of `cut_tile`."""
         like = self.embedding
         tile = tile.to(like.device)
         tile.apply(lambda t: t.to(like.dtype) if t.is_floating_point() else t)

@@ -1,6 +1,7 @@
-"""The network of the DELTA paper's Appendix A, as its authors ran it. Its head is not equivariant."""
+"""The DELTA paper's Appendix A, as its authors ran it. Its head is not equivariant."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,11 +18,11 @@ LOG_KAPPA_RANGE = -10.0, 3.0
 
 
 def _mlp(*widths: int) -> nn.ParameterList:
-    return nn.ParameterList(linear(a, b) for a, b in zip(widths, widths[1:]))
+    return nn.ParameterList(linear(a, b) for a, b in pairwise(widths))
 
 
 class _Angles(torch.autograd.Function):
-    """Eq. 10 on [2, n, C], with a gradient that takes half the passes over memory of atan2's own."""
+    """Eq. 10 on [2, n, C], with a gradient in half the passes over memory of atan2's own."""
 
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> Tensor:
@@ -29,7 +30,7 @@ class _Angles(torch.autograd.Function):
         return torch.atan2(z[1], z[0])
 
     @staticmethod
-    def backward(ctx: Any, d_angles: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, d_angles: Tensor) -> Tensor:
         (z,) = ctx.saved_tensors
         d_z = torch.empty_like(z)
         # The floor keeps it finite for a galaxy whose neighbours give no direction.

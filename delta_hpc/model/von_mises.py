@@ -34,7 +34,7 @@ class _LogI0(torch.autograd.Function):
         return scaled_i0.log() + kappa
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, d_out: Tensor) -> Tensor:
         return d_out * _mean(*ctx.saved_tensors)
 
 

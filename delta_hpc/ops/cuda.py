@@ -16,8 +16,12 @@ MOST_EDGES = 2**31 - 1  # the transposed table numbers them in int32
 
 
 def _shape(width: int) -> dict[str, int]:
-    """Rows and warps of a program: wide rows come in smaller blocks, to stay in registers."""
-    return {"BLOCK": max(16, 512 // width), "num_warps": 4 if width <= 32 else 8, "num_stages": 1}
+    """Rows and warps of a program: wide rows come in smaller blocks, to stay in registers.
+
+    Without `maxnreg` the assembler spills a few bytes to fit one more block on a multiprocessor.
+    """
+    warps = 4 if width <= 32 else 8
+    return {"BLOCK": max(16, 512 // width), "num_warps": warps, "num_stages": 1, "maxnreg": 255}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -32,7 +36,8 @@ def _blocks(rows: int, block: int) -> int:
 def edges(table: Tensor, inputs: Tensor, senders: int) -> Edges:
     if table.numel() > MOST_EDGES:
         raise InputError(
-            f"A tile has {table.numel():,} edges, and the limit is {MOST_EDGES:,}. Lower graph.tile_size."
+            f"A tile has {table.numel():,} edges, and the limit is {MOST_EDGES:,}. "
+            "Lower graph.tile_size."
         )
     ordered, outgoing = table.flatten().sort(stable=True)
     every = torch.arange(senders + 1, dtype=table.dtype, device=table.device)
@@ -118,23 +123,18 @@ def _backward(
     ab: Tensor, edges: Edges, weight: Tensor, d_out: Tensor, *second: Tensor
 ) -> tuple[Tensor, ...]:
     rows, constants = d_out.shape[-2], _constants(edges, weight, second)
-    sizes = [len(matrix) for matrix in (weight, *second[:1])]
     d_ab, programs = torch.zeros_like(ab), _blocks(rows, constants["BLOCK"])
-    partial = weight.new_empty(programs, sum(sizes), weight.shape[1])
-    shared = edges.inputs, weight, *(second or (weight, weight)), d_out, d_ab
-    launch(
-        kernels.receivers_backward,
-        (programs,),
-        ab,
-        edges.table,
-        *shared,
-        partial,
-        rows,
-        **constants,
-    )
-    grid, transposed = (_blocks(len(ab), constants["BLOCK"]),), (edges.starts, edges.outgoing)
-    launch(kernels.senders_backward, grid, ab, *transposed, *shared, rows, len(ab), **constants)
-    return d_ab, *partial.sum(dim=0).split(sizes)
+    shared = edges.inputs, weight, *(second or (weight, weight)), d_out
+    partials = [weight.new_empty(programs, *matrix.shape) for matrix in (weight, *second[:1])]
+    incoming, outgoing = (ab, edges.table, *shared), (ab, edges.starts, edges.outgoing, *shared)
+    launch(kernels.receivers_backward, (programs,), *incoming, d_ab, partials[0], rows, **constants)
+    if second:
+        launch(
+            kernels.second_layer_backward, (programs,), *incoming, partials[1], rows, **constants
+        )
+    grid = (_blocks(len(ab), constants["BLOCK"]),)
+    launch(kernels.senders_backward, grid, *outgoing, d_ab, rows, len(ab), **constants)
+    return d_ab, *(partial.sum(dim=0) for partial in partials)
 
 
 def _for_each_node(ab: Tensor, edges: Edges) -> Tensor:

@@ -28,7 +28,7 @@ class _Dense(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         weight, rectified, *inputs = ctx.saved_tensors
         d_out, rows = d_out.contiguous(), len(d_out)
         d_inputs = [
@@ -59,7 +59,7 @@ class _NeighbourSum(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         ab, weight = ctx.saved_tensors
         gradients = ctx.device.neighbour_sum_backward(ab, ctx.edges, weight, d_out.contiguous())
         return None, None, None, *gradients
@@ -83,7 +83,7 @@ class _Spin2Sum(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         ab, *rest = ctx.saved_tensors
         gradients = ctx.device.spin2_sum_backward(ab, ctx.edges, *rest, d_out.contiguous())
         return None, None, None, *gradients

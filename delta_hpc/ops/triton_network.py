@@ -80,9 +80,8 @@ def dense_backward(
 ):  # fmt: skip
     """For one input, and 16 of its columns a program. `partial` is [programs, K + 1, N]."""
     inner = _span(_block(1) * 16, 16)
-    w = _rows(weight, inner, inner < K, N, N)
     d_w, d_bias = tl.zeros((16, N), tl.float32), tl.zeros((N,), tl.float32)
-    for turn in range(TURNS):
+    for turn in tl.range(TURNS, disable_licm=N > 32):
         rows = _span((_block(0) * TURNS + turn) * BLOCK, BLOCK)
         valid = rows < n
         g = _rows(d_out, rows, valid, N, N)
@@ -92,7 +91,7 @@ def dense_backward(
         d_w += _dot(tl.trans(tl.load(x + at, inside, 0.0)), g)
         d_bias += tl.sum(g, axis=0)
         if NEEDS_X:
-            tl.store(d_x + at, _dot(g, tl.trans(w)), inside)
+            tl.store(d_x + at, _dot(g, tl.trans(_rows(weight, inner, inner < K, N, N))), inside)
     mine = partial + _block(0) * ((K + 1) * N)
     _store_rows(mine, inner, inner < K, N, N, d_w)
     if tl.program_id(1) == 0:
@@ -130,18 +129,23 @@ def _direction(spin2, edge, valid):
 
 
 @triton.jit
-def _edge_gradients(
+def _second_gradient(message, v, spin2, d_out, i, n, edge, valid, C: tl.constexpr):
+    """Of the second layer, before its ReLU."""
+    u1, u2 = _direction(spin2, edge, valid)
+    d = _rows(d_out, i, valid, C, C) * u1 + _rows(d_out, i + n, valid, C, C) * u2
+    return tl.where(_second_layer(message, v, C) > 0, d, 0.0)
+
+
+@triton.jit
+def _message_gradient(
     message, v, spin2, d_out, i, n, edge, valid, C: tl.constexpr, SPIN2: tl.constexpr
 ):
-    """The gradients of the message and of the second layer, each before its ReLU."""
-    d_second = _rows(d_out, i, valid, C, C)
-    d_message = d_second
     if SPIN2:
-        u1, u2 = _direction(spin2, edge, valid)
-        d_second = d_second * u1 + _rows(d_out, i + n, valid, C, C) * u2
-        d_second = tl.where(_second_layer(message, v, C) > 0, d_second, 0.0)
-        d_message = _dot(d_second, tl.trans(_matrix(v, C)))
-    return tl.where(message > 0, d_message, 0.0), d_second
+        d = _second_gradient(message, v, spin2, d_out, i, n, edge, valid, C)
+        d = _dot(d, tl.trans(_matrix(v, C)))
+    else:
+        d = _rows(d_out, i, valid, C, C)
+    return tl.where(message > 0, d, 0.0)
 
 
 @triton.jit
@@ -181,33 +185,45 @@ def receivers_backward(
     ab, table, inputs, weight, v, spin2, d_out, d_ab, partial, n,
     K: tl.constexpr, C: tl.constexpr, F: tl.constexpr, SPIN2: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The gradients of a, and in `partial` those of W, then V, then its bias."""
+    """The gradient of a, and in `partial` [programs, F, C] that of W."""
     i = _span(_block(0) * BLOCK, BLOCK)
     a = _rows(ab, i, i < n, 2 * C, C)
     d_a = tl.zeros((BLOCK, C), tl.float32)
     # Summed over rows only at the end: inside the loop that would cost a barrier for each edge.
-    d_w1, d_w2, d_w3, d_bias = d_a, d_a, d_a, d_a
-    d_v = tl.zeros((C, C), tl.float32)
-    for slot in range(K):
+    d_w1, d_w2, d_w3 = d_a, d_a, d_a
+    for slot in tl.range(K, disable_licm=C > 16):
         edge, valid, message = _incoming(a, ab, table, inputs, weight, i, n, slot, K, C, F)
-        d, d_second = _edge_gradients(message, v, spin2, d_out, i, n, edge, valid, C, SPIN2)
+        d = _message_gradient(message, v, spin2, d_out, i, n, edge, valid, C, SPIN2)
         d_a += d
         d_w1 += d * tl.load(inputs + edge * F, valid, 0.0)[:, None]
         if F == 3:
             d_w2 += d * tl.load(inputs + edge * F + 1, valid, 0.0)[:, None]
             d_w3 += d * tl.load(inputs + edge * F + 2, valid, 0.0)[:, None]
-        if SPIN2:
-            d_v += _dot(tl.trans(_relu(message)), d_second)
-            d_bias += d_second
     _store_rows(d_ab, i, i < n, 2 * C, C, d_a)
-    mine = partial + _block(0) * ((F + SPIN2 * (C + 1)) * C)
+    mine = partial + _block(0) * (F * C)
     tl.store(mine + _span(0, C), tl.sum(d_w1, axis=0))
     if F == 3:
         tl.store(mine + _span(C, C), tl.sum(d_w2, axis=0))
         tl.store(mine + _span(2 * C, C), tl.sum(d_w3, axis=0))
-    if SPIN2:
-        _store_rows(mine, _span(F, C), _span(0, C) < C, C, C, d_v)
-        tl.store(mine + _span((F + C) * C, C), tl.sum(d_bias, axis=0))
+
+
+@triton.jit(do_not_specialize=["n"])
+def second_layer_backward(
+    ab, table, inputs, weight, v, spin2, d_out, partial, n,
+    K: tl.constexpr, C: tl.constexpr, F: tl.constexpr, SPIN2: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The gradient of V, in `partial` [programs, C + 1, C]. Joined to the above, it would spill."""
+    i = _span(_block(0) * BLOCK, BLOCK)
+    a = _rows(ab, i, i < n, 2 * C, C)
+    d_v, d_bias = tl.zeros((C, C), tl.float32), tl.zeros((BLOCK, C), tl.float32)
+    for slot in tl.range(K, disable_licm=C > 16):
+        edge, valid, message = _incoming(a, ab, table, inputs, weight, i, n, slot, K, C, F)
+        d = _second_gradient(message, v, spin2, d_out, i, n, edge, valid, C)
+        d_v += _dot(tl.trans(_relu(message)), d)
+        d_bias += d
+    mine = partial + _block(0) * ((C + 1) * C)
+    _store_rows(mine, _span(0, C), _span(0, C) < C, C, C, d_v)
+    tl.store(mine + _span(C * C, C), tl.sum(d_bias, axis=0))
 
 
 @triton.jit(do_not_specialize=["n", "senders"])
@@ -226,8 +242,7 @@ def senders_backward(
     while tl.max(valid.to(tl.int32), axis=0) > 0:
         i = edge // K
         message = _message(_rows(ab, i, valid, 2 * C, C), b, inputs, weight, edge, valid, C, F)
-        d, _d_second = _edge_gradients(message, v, spin2, d_out, i, n, edge, valid, C, SPIN2)
-        d_b += d
+        d_b += _message_gradient(message, v, spin2, d_out, i, n, edge, valid, C, SPIN2)
         at += 1
         edge = tl.load(outgoing + at, at < stop, 0).to(tl.int64)
         valid = (at < stop) & (edge // K < n)

@@ -1,4 +1,4 @@
-"""The Triton kernel of the wide quadrupoles. `graph/wide.py` defines them and lays out the cells."""
+"""The Triton kernel of the wide quadrupoles. `graph/wide.py` defines them."""
 
 import numpy as np
 import torch

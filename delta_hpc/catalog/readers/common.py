@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -62,7 +63,7 @@ def find_table(tables: dict[str, list[str]], request: Request) -> str | None:
 
 def row_spans(rows: int, request: Request) -> list[Span]:
     edges = [*range(0, rows, request.batch_rows), rows]
-    return [(start, stop, stop - start) for start, stop in zip(edges, edges[1:])]
+    return [(start, stop, stop - start) for start, stop in pairwise(edges)]
 
 
 def to_arrow(name: str, values: np.ndarray, null: object = None) -> pa.Array:

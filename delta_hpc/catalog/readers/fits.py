@@ -110,7 +110,8 @@ def read(path: Path, request: Request, start: int, stop: int) -> Iterator[pa.Tab
         sources = _sources(file, request)
         extensions = {hdu.get_extnum(): hdu for hdu in sources}
         key = [_ROW_KEY] if len(extensions) > 1 else []
-        columns, keys = {}, []
+        columns: dict[str, pa.Array] = {}
+        keys = []
         for hdu in extensions.values():
             wanted = [column for column, home in zip(request.columns, sources) if home is hdu]
             names = require_columns(wanted, hdu.get_colnames())

@@ -7,6 +7,7 @@ import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +75,7 @@ def spans(path: Path, request: Request) -> list[Span]:
     require_columns(request.columns, header.names)
     size_bytes = path.stat().st_size
     edges = [*range(header.data_start, size_bytes, SPAN_BYTES), size_bytes]
-    return [(a, b, (b - a) // (8 * len(header.names))) for a, b in zip(edges, edges[1:])]
+    return [(a, b, (b - a) // (8 * len(header.names))) for a, b in pairwise(edges)]
 
 
 def _single_spaces(text: bytes) -> bytes:

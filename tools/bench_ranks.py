@@ -1,0 +1,60 @@
+"""Count the work of a full-batch step on 4 to 512 GPU ranks, from a run's real partition.
+
+bench_ranks.py OUTPUT      after `delta-hpc graph`
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from harness import heading, row
+
+from delta_hpc.catalog.store import Store
+from delta_hpc.cluster.ranks import World
+from delta_hpc.engine.budget import GPU_TILE_ROWS
+from delta_hpc.engine.feed import split_rows
+from delta_hpc.graph.folds import FoldMap, Selection
+from delta_hpc.graph.halos import halo
+
+# Multiply-adds, in vectors of 16, of a forward pass on a row within 0, 1 and 2 hops:
+# the readout and head; the second layer, with its and the readout's projections; the first layer.
+EDGE, LAYER = 5, 16
+OWNED = 16 * (EDGE + LAYER + 2) + 2 * LAYER + 39 + LAYER
+WORK = np.array([OWNED, 16 * EDGE + 5 * LAYER, 16 * EDGE + 4 * LAYER])
+
+
+def rank_work(graph, rows):
+    sizes, chunks = np.zeros(3), set()
+    for owned in split_rows(rows, GPU_TILE_ROWS):
+        reached, within, _ = halo(graph, owned)
+        sizes += within[:3]
+        chunks |= set(np.unique(reached // graph.chunk_rows).tolist())
+    return sizes @ WORK, sizes.sum(), len(chunks)
+
+
+if __name__ == "__main__":
+    catalog, graph = (
+        Store(Path(sys.argv[1]) / name / "store.zarr") for name in ("catalog", "graph")
+    )
+    training = Selection(catalog, FoldMap.of(catalog, 2).split(0)[0], with_shapes=True)
+    rows = training.rows(0, len(training))
+    print(f"{catalog.rows:,} galaxies in {catalog.chunks} chunks; {len(rows):,} train")
+    heading(
+        "Ranks",
+        "Busiest over mean",
+        "All ranks' arithmetic",
+        "All ranks' edges",
+        "Most chunks read",
+        "Projected speed-up",
+    )
+    one = rank_work(graph, rows)
+    for size in 4, 32, 128, 512:
+        shares = (World(rank, size).share(len(rows)) for rank in range(size))
+        work, edges, chunks = np.array([rank_work(graph, rows[s.start : s.stop]) for s in shares]).T
+        ratios = work.max() / work.mean(), work.sum() / one[0], edges.sum() / one[1]
+        row(
+            size,
+            *(f"{r:.2f}x" for r in ratios),
+            f"{chunks.max() / catalog.chunks:.0%}",
+            f"{one[0] / work.max():.0f}x",
+        )
