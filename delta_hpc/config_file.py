@@ -105,9 +105,7 @@ def validate(schema: type[Schema], values: dict[str, Any], origin: str) -> Schem
                 message = f"expected a mapping of keys; found {reprlib.repr(problem['input'])}"
             elif problem["type"] != "value_error":
                 message += f"; found {reprlib.repr(problem['input'])}"
-            if (key.endswith(".frame") and problem.get("input") is None) or (
-                key.endswith(".frame") and problem["type"] == "missing"
-            ):
+            if key.endswith(".frame") and (problem["type"] == "missing" or not problem["input"]):
                 message = (
                     "a frame is never guessed. Give west-north, east-north, north-east, "
                     "south-east or x-y"

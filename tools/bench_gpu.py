@@ -121,7 +121,8 @@ if __name__ == "__main__":
             catalog.arrays["position"], np.zeros(catalog.rows), world.device, compiled
         )
         print(
-            f"paper step: {ours_s:.4f} s, {base_s / ours_s:.1f}x the baseline (compiled: {compiled}; target {target}x)"
+            f"paper step: {ours_s:.4f} s, {base_s / ours_s:.1f}x the baseline "
+            f"(compiled: {compiled}; target {target}x)"
         )
 
     catalog, kernel = make_catalog(args.galaxies), shell_kernel(world.device)
@@ -140,5 +141,6 @@ if __name__ == "__main__":
     memory_gb = torch.cuda.max_memory_allocated() / 1e9 if on_gpu else float("nan")
     share = catalog.rows * least_traffic_bytes(16) / seconds / copy_bytes_per_second(world.device)
     print(
-        f"default step: {seconds:.3f} s (target 0.3), {memory_gb:.1f} GB (target 20), about {share:.0%} of a copy's bandwidth"
+        f"default step: {seconds:.3f} s (target 0.3), {memory_gb:.1f} GB (target 20), "
+        f"about {share:.0%} of a copy's bandwidth"
     )

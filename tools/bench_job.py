@@ -55,6 +55,6 @@ if __name__ == "__main__":
             f"{metrics['galaxy_shape_correlation']['removed_1_to_10'] or 0:.0%}",
             seconds,
             seconds / step_s,
-            f"{(stage_seconds(output, 'evaluation') + stage_seconds(output, 'figures')) / seconds:.0%}",
+            f"{sum(stage_seconds(output, f) for f in ('evaluation', 'figures')) / seconds:.0%}",
             f"{sum(fit['checkpoint_s'] for fit in fits) / stage_seconds(output, 'models'):.2%}",
         )

@@ -36,7 +36,10 @@ def no_alignments(work, each):
 def weak_alignments(work, each):
     settings = {"side": 794, "density": 3e-4, "scenario": "low"}  # 150,000 galaxies
     network, linear = np.array(list(each(partial(one_box, work, settings), range(200, 210)))).T
-    return f"{network.mean():.1f} sigma, {np.mean(network / linear):.0%} of the linear fit's; worst {min(network / linear):.0%}"
+    return (
+        f"{network.mean():.1f} sigma, {np.mean(network / linear):.0%} of the linear fit's; "
+        f"worst {min(network / linear):.0%}"
+    )
 
 
 def one_bias(work, case):
@@ -53,7 +56,8 @@ def additive_bias(work, each):
         each(partial(one_bias, work), [(s, b) for s in ("box", "strip") for b in (0.05, 0)])
     )
     return "; ".join(
-        f"{shape}: {metrics['detection_sigma']:+.1f} sigma, mean prediction {metrics['mean_e_ia'][0] / 0.05:+.2%} "
+        f"{shape}: {metrics['detection_sigma']:+.1f} sigma, "
+        f"mean prediction {metrics['mean_e_ia'][0] / 0.05:+.2%} "
         f"of it, {leaked_bias(config, unbiased, 0.05):+.2%} due to it"
         for shape, (config, metrics), (unbiased, _) in zip(("box", "strip"), runs[::2], runs[1::2])
     )
@@ -62,7 +66,10 @@ def additive_bias(work, each):
 def only_lensing(work, each):
     survey = Survey(**NO_EFFECTS | {"shear": 0.02}, scenario="none", ra_width_deg=28.5)
     metrics = pipeline.run(load_config(write_mock(survey, work)))
-    return f"{metrics['galaxies']:,} galaxies: {metrics['detection_sigma']:+.1f} sigma; the report expects {metrics['lensing_only_sigma']:.2f}"
+    return (
+        f"{metrics['galaxies']:,} galaxies: {metrics['detection_sigma']:+.1f} sigma; "
+        f"the report expects {metrics['lensing_only_sigma']:.2f}"
+    )
 
 
 def high_box(work, each):
@@ -73,7 +80,8 @@ def high_box(work, each):
     )
     agree = abs(observed - predicted) <= np.maximum(2 * error, 0.1 * predicted)
     return (
-        f"{metrics['detection_sigma']:.0f} sigma; {agree.sum()} of {len(agree)} tenths of kappa within 2 errors or 10% "
+        f"{metrics['detection_sigma']:.0f} sigma; "
+        f"{agree.sum()} of {len(agree)} tenths of kappa within 2 errors or 10% "
         f"(observed / predicted: {(observed / predicted).round(2).tolist()}); "
         f"{metrics['galaxy_shape_correlation']['removed_1_to_10']:.0%} of the correlation removed"
     )

@@ -54,8 +54,9 @@ def _without_duplicates(
         examples = sorted(example for result in found for example in result["examples"])[:3]
         raise InputError(
             f"catalog.id: in the column {catalog.id!r}, {repeated:,} rows repeat the ID of "
-            f"another, such as {', '.join(map(str, examples))}. Cut them with catalog.where, or say which "
-            "to keep: catalog.duplicates: {keep: first}, or {keep: highest, by: COLUMN}."
+            f"another, such as {', '.join(map(str, examples))}. Cut them with catalog.where, "
+            "or say which to keep: catalog.duplicates: {keep: first}, "
+            "or {keep: highest, by: COLUMN}."
         )
     tally.count(DROPPED + "repeated ID", repeated)
     return replace(parts, repeated=search.losers) if repeated else parts

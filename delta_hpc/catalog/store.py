@@ -1,10 +1,12 @@
 """Columns on disk, as a zarr group. One task writes each chunk."""
 
+import mmap
 import threading
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec
@@ -14,7 +16,7 @@ from delta_hpc.errors import InputError
 from delta_hpc.files import check_format
 
 FORMAT = 1
-CACHE_BYTES = 2**27
+CACHE_BYTES, CACHE_CHUNKS = 2**27, 128  # each mapped chunk holds a file descriptor
 ArraySpec = tuple[tuple[int, ...], Any]  # the shape of one row, and the dtype
 
 # A chunk of zeros is written too, so that a missing file always means damage.
@@ -55,7 +57,7 @@ class Store(Columns):
         self._cached_bytes = 0
         self._indexes: dict[str, np.ndarray] = {}
         self._lock = threading.Lock()
-        self.chunks_read: set[int] = set()
+        self._verified: set[tuple[str, int]] = set()
 
     def _file(self, name: str, chunk: int) -> Path:
         return self.path / name / (str(chunk) + ".0" * (self.arrays[name].ndim - 1))
@@ -64,14 +66,22 @@ class Store(Columns):
         return self._file(name, chunk).exists()
 
     def _load(self, name: str, chunk: int) -> np.ndarray:
+        """Numbers are mapped, not read: a halo needs a few rows from each of many chunks."""
+        array, path = self.arrays[name], self._file(name, chunk)
         try:
-            if not self.has_chunk(name, chunk):  # zarr would return zeros
-                raise ValueError("it is missing")
-            return self.arrays[name].blocks[chunk]
-        except ValueError as error:
+            with path.open("rb") as file:  # zarr would return zeros for a missing file
+                if array.dtype.kind == "T":
+                    return array.blocks[chunk]
+                raw = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+            if (name, chunk) not in self._verified:
+                if google_crc32c.value(raw[:-4]) != int.from_bytes(raw[-4:], "little"):
+                    raise ValueError("its checksum is wrong")
+                self._verified.add((name, chunk))
+            rows = raw[:-4].view(array.dtype).reshape(array.chunks)
+            return rows[: array.shape[0] - chunk * len(rows)]
+        except (FileNotFoundError, ValueError) as error:
             raise InputError(
-                f"{self._file(name, chunk)} is damaged ({error}). "
-                f"Delete {self.path.parent} and run again."
+                f"{path} is damaged ({error}). Delete {self.path.parent} and run again."
             ) from error
 
     def chunk(self, name: str, chunk: int) -> np.ndarray:
@@ -81,10 +91,9 @@ class Store(Columns):
                 return self._cache[name, chunk]
         values = self._load(name, chunk)
         with self._lock:
-            self.chunks_read.add(chunk)
             if self._cache.setdefault((name, chunk), values) is values:
                 self._cached_bytes += values.nbytes
-            while self._cached_bytes > CACHE_BYTES:
+            while self._cached_bytes > CACHE_BYTES or len(self._cache) > CACHE_CHUNKS:
                 self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
         return values
 

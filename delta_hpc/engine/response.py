@@ -28,17 +28,17 @@ def why_not_cleaned(
     return None
 
 
-def _patch_sums(ensemble: Ensemble, rows: np.ndarray) -> np.ndarray:
-    """The weight, and the weighted sums of the response and of |e|²."""
+def _patch_sums(ensemble: Ensemble, rows: np.ndarray, component: int) -> np.ndarray:
+    """The weight, and the weighted sums of one component's response and of |e|²."""
     catalog, folds = ensemble.catalog, ensemble.folds(rows)
     graph, weight = DirectGraph(catalog, ensemble.models.around), catalog.take("weight", rows)
     response = np.zeros(len(rows))
-    for shear in MAX_SHEAR * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]]):
+    for shear in np.outer([MAX_SHEAR, -MAX_SHEAR], np.eye(2)[component]):
         graph.shear = float(shear[0]), float(shear[1])
         tile = ensemble.networks[0].prepare(cut_tile(catalog, graph, rows, graph.shear))
         for fold in np.unique(folds):
             e = ensemble.on_tile(tile, fold)[1]
-            response += (folds == fold) * (e @ shear) / (4 * MAX_SHEAR**2)
+            response += (folds == fold) * (e @ shear) / (2 * MAX_SHEAR**2)
     squares = np.square(catalog.take("e", rows)).sum(axis=1)
     return np.stack([np.ones(len(rows)), response, squares]) @ weight
 
@@ -57,7 +57,7 @@ def measure_response(ensemble: Ensemble, world: World) -> dict[str, float] | Non
         for patch in world.share(patches):
             signals.check()
             stop = min(edges[patch + 1], edges[patch] + PATCH_ROWS)
-            sums[patch] = _patch_sums(ensemble, shapes.rows(edges[patch], stop))
+            sums[patch] = _patch_sums(ensemble, shapes.rows(edges[patch], stop), patch % 2)
     weights, responses, squares = world.total(sums).T
     mean = responses.sum() / weights.sum()
     scatter = np.square(responses - mean * weights).sum() * patches / max(patches - 1, 1)

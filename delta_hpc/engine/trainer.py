@@ -108,9 +108,7 @@ class Trainer:
 
         def products(tile: Data) -> Tensor:
             constant = torch.eye(2).to(tile.weight)[:, :, None].expand(2, 2, len(tile.weight))
-            columns = torch.cat(
-                [tile.quadrupoles, constant, tile.direction[:, None]], dim=1
-            ).double()
+            columns = torch.cat([tile.quadrupoles, constant, tile.direction[:, None]], dim=1)
             return ((columns * (tile.weight / self.mean_weight)) @ columns.mT).sum(dim=0).flatten()
 
         size = len(network.tidal) + 3
