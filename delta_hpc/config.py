@@ -329,6 +329,14 @@ class Config(Section):
     compute: Compute = Field(default_factory=Compute)
     slurm: Slurm = Field(default_factory=Slurm)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_sections_are_absent(cls, values: Any) -> Any:
+        """YAML gives null for a section whose keys are all commented out."""
+        if not isinstance(values, dict):
+            return values
+        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+
     @property
     def shape(self) -> Shape | None:
         return self.shapes.shape if self.shapes else self.catalog.shape

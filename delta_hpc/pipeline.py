@@ -155,7 +155,7 @@ def _bring_up_to_date(config: Config, last: str, may_train: bool = False, **opti
                 for stage in todo:
                     if not world.once(lambda: _pending(layout, stage, may_train, shared)):  # noqa: B023
                         continue
-                    size = _team_size(layout, stage) if world.size == 1 else 1
+                    size = 1 if ranks.launched() else _team_size(layout, stage)
                     if size == 1:
                         _perform(layout, world, stage, options)
                     else:  # starting ranks takes seconds, so one team also does what follows

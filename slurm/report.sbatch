@@ -19,5 +19,5 @@ python=${DELTA_HPC_PYTHON:-python}
 
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}  # srun does not inherit it in Slurm 22.05
 # The wrapper saves and requeues the job at its time limit.
-exec "$python" -m delta_hpc.cluster.requeue srun --kill-on-bad-exit=1 \
+exec "$python" -m delta_hpc.cluster.requeue srun --mpi=none --kill-on-bad-exit=1 \
     "$python" -m delta_hpc report "$@"

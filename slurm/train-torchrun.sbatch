@@ -1,9 +1,7 @@
 #!/bin/bash
 # Training under torchrun, with one rank for each GPU or, without GPUs, each core.
 #
-#   sbatch train-torchrun.sbatch CONFIG [KEY=VALUE ...]
-#
-# For full-batch steps throughout, which suit many ranks, put train.schedule: full-batch in CONFIG.
+#   sbatch train-torchrun.sbatch CONFIG train.schedule=full-batch [KEY=VALUE ...]
 #
 #SBATCH --job-name=delta-train
 #SBATCH --output=%x-%j.log
@@ -22,7 +20,7 @@ python=${DELTA_HPC_PYTHON:-python}
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}  # srun does not inherit it in Slurm 22.05
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 # The wrapper saves and requeues the job at its time limit.
-exec "$python" -m delta_hpc.cluster.requeue srun --kill-on-bad-exit=1 \
+exec "$python" -m delta_hpc.cluster.requeue srun --mpi=none --kill-on-bad-exit=1 \
     "$python" -m torch.distributed.run \
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-$SRUN_CPUS_PER_TASK}" \
     --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" \

@@ -1,9 +1,7 @@
 #!/bin/bash
 # Training, with one rank for each task. For GPUs, add --gpus-per-node and one task for each.
 #
-#   sbatch train.sbatch CONFIG [KEY=VALUE ...]
-#
-# For full-batch steps throughout, which suit many ranks, put train.schedule: full-batch in CONFIG.
+#   sbatch train.sbatch CONFIG train.schedule=full-batch [KEY=VALUE ...]
 #
 #SBATCH --job-name=delta-train
 #SBATCH --output=%x-%j.log
@@ -21,5 +19,5 @@ python=${DELTA_HPC_PYTHON:-python}
 
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}  # srun does not inherit it in Slurm 22.05
 # The wrapper saves and requeues the job at its time limit.
-exec "$python" -m delta_hpc.cluster.requeue srun --kill-on-bad-exit=1 \
+exec "$python" -m delta_hpc.cluster.requeue srun --mpi=none --kill-on-bad-exit=1 \
     "$python" -m delta_hpc train "$@"

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import baseline
-from harness import box_config, delta, heading, make_box, row, step_seconds
+from harness import box_config, delta, heading, make_box, row, stage_seconds, step_seconds
 
 # Sides at which a fold trains on 133,000 and 1.14 million galaxies.
 SIDES = {"small": 507, "large": 1037}
@@ -23,6 +23,22 @@ def ours(work, catalog, side, *settings):
     )
     fit = json.loads((output / "models/models.json").read_text())["fits"][0]
     return step_seconds(output), fit["training_shapes"], measured.largest_gb
+
+
+def prediction(work, catalog):
+    """In one `run`, the ranks that trained also predict, so there is no start-up."""
+    config = box_config(work / "predict", catalog, 1000)
+    shutil.rmtree(output := config.with_name("run"), ignore_errors=True)
+    delta("run", config, "train.steps=5", "train.schedule=full-batch")
+    fit = json.loads((output / "models/models.json").read_text())["fits"][0]
+    galaxies = json.loads((output / "metrics.json").read_text())["galaxies"]
+    step_s, seconds = (
+        step_seconds(output) * galaxies / fit["training_shapes"],
+        stage_seconds(output, "predictions"),
+    )
+    print(
+        f"Default model, {galaxies:,} galaxies: a step {step_s:.2f} s, prediction {seconds:.2f} s"
+    )
 
 
 if __name__ == "__main__":
@@ -45,3 +61,5 @@ if __name__ == "__main__":
         seconds, galaxies, memory_gb = ours(args.work, catalog, SIDES[size], *settings)
         ratio = base_s / 133_000 / (seconds / galaxies)
         row(name, f"{galaxies:,}", seconds, 1e6 * seconds / galaxies, f"{ratio:.1f}x", memory_gb)
+    if not args.small:
+        prediction(args.work, make_box(args.work, 1000, args.maker))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import numpy as np
@@ -174,7 +175,9 @@ def _connect(launch: Launch, with_gpus: bool) -> None:
     if LOCAL_TEAM in os.environ:
         store = dist.FileStore(f"{os.environ[LOCAL_TEAM]}/rendezvous", launch.size)
     elif launch.launcher != "torchrun":
-        store = (_mpi_store if launch.launcher == "mpi" else _srun_store)(launch)
+        # Some sites give every srun step MPI's variables, whether or not it uses MPI.
+        plain_srun = "SLURM_STEP_NUM_TASKS" in os.environ and not find_spec("mpi4py")
+        store = (_srun_store if launch.launcher == "srun" or plain_srun else _mpi_store)(launch)
     backend = "cpu:gloo,cuda:nccl" if with_gpus else "gloo"
     dist.init_process_group(backend, None, WAIT, launch.size, launch.rank, store)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

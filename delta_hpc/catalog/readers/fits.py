@@ -1,6 +1,7 @@
 """FITS tables. A span is a range of rows."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,11 @@ _ROW_KEY = "TARGETID"  # DESI spreads one row over several extensions, and repea
 _READ_BYTES = 2**23
 
 
-class _File(fitsio.FITS):
-    def __init__(self, path: Path) -> None:
-        # By descriptor, because cfitsio reads brackets in a name as a filter expression.
-        self._stream = path.open("rb")
-        try:
-            super().__init__(f"/dev/fd/{self._stream.fileno()}")
-        finally:
-            self._stream.close()
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    """By descriptor, because cfitsio reads brackets in a name as a filter expression."""
+    with path.open("rb") as stream, fitsio.FITS(f"/dev/fd/{stream.fileno()}") as file:
+        yield file
 
 
 def _tables(file: Any) -> dict[str, Any]:
@@ -70,12 +68,12 @@ def _sources(file: Any, request: Request) -> list[Any]:
 
 
 def describe(path: Path) -> dict[str, list[str]]:
-    with _File(path) as file:
+    with _open(path) as file:
         return {name: hdu.get_colnames() for name, hdu in _tables(file).items()}
 
 
 def spans(path: Path, request: Request) -> list[Span]:
-    with _File(path) as file:
+    with _open(path) as file:
         tables = _tables(file).values()
         for hdu in tables:
             end = hdu.get_offsets()["data_start"] + hdu.get_nrows() * hdu.read_header()["NAXIS1"]
@@ -106,7 +104,7 @@ def _read_columns(hdu: Any, names: list[str], start: int, stop: int) -> dict[str
 
 
 def read(path: Path, request: Request, start: int, stop: int) -> Iterator[pa.Table]:
-    with _File(path) as file:
+    with _open(path) as file:
         sources = _sources(file, request)
         extensions = {hdu.get_extnum(): hdu for hdu in sources}
         key = [_ROW_KEY] if len(extensions) > 1 else []

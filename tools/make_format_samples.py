@@ -1,0 +1,56 @@
+"""Write a tiny run for tests/data. Do it once for each new format version, and keep the old ones.
+
+make_format_samples.py tests/data/format-2
+"""
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from delta_hpc import Interrupted, load_config, pipeline
+from delta_hpc.engine.trainer import Trainer
+from delta_hpc.layout import FAILURE, RESOLVED
+
+CONFIG = """\
+output: {kind}
+catalog:
+  files: galaxies.csv
+  id: name
+  position: {{ra: ra, dec: dec, redshift: z}}
+  shape: {{e1: e1, e2: e2, frame: west-north, kind: shear}}
+  properties: [colour]
+model: {{kind: {kind}}}
+train: {{steps: 6}}
+compute: {{device: cpu}}
+"""
+
+if __name__ == "__main__":
+    folder, rng = Path(sys.argv[1]), np.random.default_rng(0)
+    folder.mkdir(parents=True)
+    rows = rng.uniform([10, 0, 0.1, -0.3, -0.3, 0], [12, 2, 0.103, 0.3, 0.3, 1], (60, 6)).round(5)
+    lines = [f"g{i},{','.join(map(str, row))}" for i, row in enumerate(rows)]
+    (folder / "galaxies.csv").write_text("\n".join(["name,ra,dec,z,e1,e2,colour", *lines, ""]))
+    for kind in "equivariant", "paper":
+        (folder / f"{kind}.yaml").write_text(CONFIG.format(kind=kind))
+        config = load_config(folder / f"{kind}.yaml")
+        pipeline.train(config)
+        pipeline.predict(config)
+
+    def stopping(trainer, step=Trainer.step):
+        if trainer.schedule.step == 2:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return step(trainer)
+
+    Trainer.step = stopping
+    try:
+        pipeline.train(load_config(folder / "equivariant.yaml", [f"output={folder}/interrupted"]))
+    except Interrupted:
+        for stage in "catalog", "graph":
+            shutil.rmtree(folder / "interrupted" / stage)
+    for name in RESOLVED, FAILURE:  # they hold absolute paths
+        for path in folder.glob(f"*/{name}"):
+            path.unlink()
