@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    field_validator,
     model_validator,
 )
 
@@ -329,13 +330,13 @@ class Config(Section):
     compute: Compute = Field(default_factory=Compute)
     slurm: Slurm = Field(default_factory=Slurm)
 
-    @model_validator(mode="before")
+    @field_validator(
+        "graph", "model", "train", "predict", "explain", "compute", "slurm", mode="before"
+    )
     @classmethod
-    def _empty_sections_are_absent(cls, values: Any) -> Any:
+    def _null_is_empty(cls, section: Any) -> Any:
         """YAML gives null for a section whose keys are all commented out."""
-        if not isinstance(values, dict):
-            return values
-        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+        return {} if section is None else section
 
     @property
     def shape(self) -> Shape | None:

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from hypothesis import settings
-from support import BOX, BOX_SHAPE, write
+from support import BOX, BOX_SHAPE, STEPS, write
 
 from delta_hpc import Config, console, pipeline
 from delta_hpc.mocks.box import make_box
@@ -35,7 +35,7 @@ def box_settings(box_file):
     catalog = {"files": [str(box_file)], "id": "id", "position": BOX | {"periodic": 140}}
     return {
         "catalog": catalog | {"shape": BOX_SHAPE, "truth": truth, "groups": "is_satellite"},
-        "train": {"steps": 20},
+        "train": {"steps": STEPS},
         "compute": {"processes": 1, "device": "cpu"},
     }
 

@@ -26,6 +26,9 @@ BOX_SHAPE = {"e1": "e1", "e2": "e2", "frame": "x-y"}
 SKY_SHAPE = {"e1": "e1", "e2": "e2", "frame": "north-east"}
 COMMAND = sys.executable, "-m", "delta_hpc"
 BIN = Path(sys.executable).parent
+# Rounding flips a few ReLUs, and training amplifies that. Over 14 seeds, two layouts differed by
+# at most 7e-4 of the largest prediction after 10 steps, but by up to 1e-2 after 20.
+STEPS, ROUNDING = 10, 2e-3
 
 needs_shared = pytest.mark.skipif(
     not SHARED.is_dir(), reason=f"the public catalogs are not in {SHARED}"

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import zarr
-from support import ROOT, assert_same_predictions, predicted, whole
+from support import ROOT, ROUNDING, assert_same_predictions, predicted, whole
 
 from delta_hpc import InputError, load_config, pipeline
 from delta_hpc.layout import Layout
@@ -44,7 +44,7 @@ def test_a_stored_checkpoint_resumes(stored):
     before = next(folder.glob("interrupted/partial/*/history-0.jsonl")).read_text()
     predicted(load_config(folder / "equivariant.yaml", [f"output={folder}/interrupted"]))
     assert (folder / "interrupted/models/history.jsonl").read_text().startswith(before)
-    assert_same_predictions(folder / "interrupted", original / "equivariant", 5e-3)
+    assert_same_predictions(folder / "interrupted", original / "equivariant", ROUNDING)
 
 
 def test_a_newer_format_is_refused_and_left_alone(copied):

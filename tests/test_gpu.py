@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same_predictions, predicted
+from support import ROUNDING, assert_same_predictions, predicted
 
 from delta_hpc import Config
 from delta_hpc.engine import budget
@@ -20,7 +20,7 @@ def on_gpus(output, box_settings, processes=1):
 
 
 def test_every_gpu_together_gives_the_cpus_predictions(finished, box_settings, tmp_path):
-    assert_same_predictions(on_gpus(tmp_path, box_settings, "auto"), finished.output, 5e-3)
+    assert_same_predictions(on_gpus(tmp_path, box_settings, "auto"), finished.output, ROUNDING)
 
 
 def test_a_gpu_repeats_itself_exactly_with_tiles_kept_or_streamed(

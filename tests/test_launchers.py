@@ -8,11 +8,10 @@ import subprocess
 import psutil
 import pytest
 from kill_runs import disturb
-from support import BIN, COMMAND, assert_same_predictions, command, saved, wait_for
+from support import BIN, COMMAND, ROUNDING, assert_same_predictions, command, saved, wait_for
 
 from delta_hpc import Config, DeltaError, pipeline
 
-ROUNDING = 5e-3
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
 TORCHRUN = (
     BIN / "torchrun",

@@ -4,7 +4,6 @@ import ast
 import os
 import re
 import shlex
-import shutil
 import site
 import subprocess
 import sys
@@ -52,17 +51,11 @@ def test_imports_point_one_way():
 
 
 def test_kernels_models_and_tiles_import_without_the_ingest_libraries():
-    blocked = (
-        "zarr",
-        "dask",
-        "distributed",
-        "astropy",
-        "astropy_healpix",
-        "pydantic",
-        "faiss",
-        "pyarrow",
+    blocked = "zarr dask distributed astropy astropy_healpix pydantic faiss pyarrow"
+    script = (
+        f"import sys; sys.modules.update(dict.fromkeys({blocked.split()}))\n"
+        "import bench_gpu, delta_hpc.ops.cpu"
     )
-    script = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import bench_gpu, delta_hpc.ops.cpu"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT / "tools")
 
 

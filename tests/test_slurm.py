@@ -8,12 +8,11 @@ import sys
 import tempfile
 
 import pytest
-from support import ROOT, assert_same_predictions, command, predicted, saved, wait_for
+from support import ROOT, ROUNDING, assert_same_predictions, command, predicted, saved, wait_for
 
 from delta_hpc import Config, InputError, pipeline
 from delta_hpc.submit import submit, submitted_jobs
 
-ROUNDING = 5e-3
 TWO_NODES = {"nodes": 2, "tasks_per_node": 1}
 
 

@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 import torch
 from rank_gradient import gradients
-from support import BIN, assert_same_predictions, eta, fits, predicted, predictions, saved, write
+from support import (
+    BIN,
+    ROUNDING,
+    STEPS,
+    assert_same_predictions,
+    eta,
+    fits,
+    predicted,
+    predictions,
+    saved,
+    write,
+)
 
 from delta_hpc import Config, Interrupted, pipeline
 from delta_hpc.cluster.ranks import World
@@ -18,7 +29,6 @@ from delta_hpc.engine.trainer import Trainer
 from delta_hpc.ops import cpu
 
 # Twenty updates can amplify float32 rounding about this far.
-ROUNDING = 5e-3
 
 
 def history(output):
@@ -28,7 +38,7 @@ def history(output):
 
 def test_the_network_learns_more_than_the_linear_fit(finished):
     metrics = json.loads((finished.output / "metrics.json").read_text())
-    assert all(fit["best_step"] > 0 and fit["steps"] == 20 for fit in fits(finished.output))
+    assert all(fit["best_step"] > 0 and fit["steps"] == STEPS for fit in fits(finished.output))
     assert metrics["groups"]["true"]["pure_improvement"] > 50
     assert metrics["detection_sigma"] > metrics["linear_detection_sigma"] > 5
 
@@ -75,7 +85,7 @@ def test_tiles_that_do_not_fit_in_memory_are_cut_again_with_the_same_result(
         output=tmp_path, **box_settings | {"compute": {"memory_gb": 1, "device": "cpu"}}
     )
     pipeline.train(config)
-    assert len(cuts) > 2 * 20
+    assert len(cuts) > 2 * STEPS
     pipeline.predict(config)
     assert_same_predictions(tmp_path, finished.output)
 

@@ -28,21 +28,25 @@ def choices(schema):
     return options + [option for each in schema.get("anyOf", []) for option in choices(each)]
 
 
+def default(field):
+    if field.is_required():
+        return "*required*"
+    if field.default_factory or field.default in (None, []):
+        return ""
+    return f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
+
+
 def rows(model, prefix=""):
     schemas = model.model_json_schema()["properties"]
     for name, field in model.model_fields.items():
         kinds = field.annotation, *get_args(field.annotation)
         section = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
         meaning, options = " ".join((field.description or "").split()), choices(schemas[name])
+        meaning = meaning.replace("|", r"\|")
         if len(options) > 1:
             meaning += f" One of {', '.join(f'`{option}`' for option in options)}."
         if meaning:
-            default = (
-                ""
-                if field.default in (None, [])
-                else f"`{json.dumps(field.default).strip(chr(34))}`"
-            )
-            yield f"| `{prefix}{name}` | {'*required*' if field.is_required() else default} | {meaning} |"
+            yield f"| `{prefix}{name}` | {default(field)} | {meaning} |"
         if section and (section is not Shape or prefix + name == "catalog.shape"):
             yield from rows(section, f"{prefix}{name}.")
 
