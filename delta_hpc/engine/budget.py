@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from delta_hpc.cluster.ranks import World
 
-CPU_TILE_ROWS = 2**15
+CPU_TILE_ROWS = 2**16
 GPU_TILE_ROWS = 2**21
 RANK_BYTES = 10**9  # the libraries, the chunk caches and one tile's activations
 SUPERVISOR_BYTES = 10**9
