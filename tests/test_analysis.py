@@ -16,6 +16,7 @@ from delta_hpc import InputError, pipeline
 from delta_hpc.analysis import correlation, shapley, verdict
 from delta_hpc.catalog.columns import in_memory
 from delta_hpc.cluster.ranks import World
+from delta_hpc.engine import calibration
 from delta_hpc.engine.backend import choose_ops
 from delta_hpc.engine.budget import Budget
 from delta_hpc.engine.ensemble import Ensemble
@@ -302,3 +303,11 @@ def test_the_report_opens_in_chromium(explained, tmp_path):
     ).stdout
     assert "<title>Intrinsic alignments: run</title>" in dom and "<script" not in dom
     assert 0 < dom.index("Alignments are detected") < dom.index("Data and cuts")
+
+
+def test_calibration_recovers_a_known_distortion_of_kappa():
+    rng = np.random.default_rng(0)
+    claimed = rng.rayleigh(0.3, 400_000)
+    cos = np.cos(rng.vonmises(0, 1.4 * claimed / np.sqrt(1 + 3 * claimed**2)))
+    gain, saturation = calibration._fit_map(claimed, np.ones_like(cos), cos)
+    assert gain == pytest.approx(1.4, rel=0.1) and saturation == pytest.approx(3, rel=0.35)

@@ -64,7 +64,7 @@ def additive_bias(work, each):
 
 
 def only_lensing(work, each):
-    survey = Survey(**NO_EFFECTS | {"shear": 0.02}, scenario="none", ra_width_deg=28.5)
+    survey = Survey(**NO_EFFECTS | {"shear": 0.02}, scenario="none", ra_width_deg=30.5)
     metrics = pipeline.run(load_config(write_mock(survey, work)))
     return (
         f"{metrics['galaxies']:,} galaxies: {metrics['detection_sigma']:+.1f} sigma; "

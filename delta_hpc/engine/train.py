@@ -6,24 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch_geometric.data import Data
-
 from delta_hpc.catalog.columns import Columns
 from delta_hpc.cluster import signals
 from delta_hpc.cluster.ranks import World
 from delta_hpc.console import progress, say
 from delta_hpc.engine.budget import Budget
+from delta_hpc.engine.calibration import describe_fit
 from delta_hpc.engine.checkpoint import Checkpoints
 from delta_hpc.engine.feed import Feed
 from delta_hpc.engine.schedule import Recipe
 from delta_hpc.engine.trainer import Trainer
 from delta_hpc.files import read_json, write_json, write_text
-from delta_hpc.geometry.frames import agreement
 from delta_hpc.graph.folds import FoldMap, Selection
 from delta_hpc.graph.neighbourhood import Neighbourhood
-from delta_hpc.model import von_mises
 from delta_hpc.model.spec import HISTORY, Architecture, Models, weights_path, write_tensors
 from delta_hpc.ops.interface import Ops
 
@@ -47,32 +42,6 @@ class Setup:
             training, validation = validation, training
         feed = Feed(network, self.catalog, self.graph, self.budget)
         return Trainer(feed, training, validation, recipe, self.world)
-
-
-def _describe_fit(trainer: Trainer, angles_only: bool) -> dict[str, Any]:
-    """The amplitude that best turns mean directions into ellipticities, and the training score."""
-
-    def sums(tile: Data) -> Tensor:
-        eta = trainer.network(tile)
-        mean, e = von_mises.mean_direction(eta), tile.direction * tile.modulus
-        terms = torch.cat(
-            [torch.stack([(mean * e).sum(0), (mean * mean).sum(0)]), mean, e]
-        ).double()
-        weighted = terms @ (tile.weight.double() / trainer.mean_weight)
-        return torch.cat([weighted, agreement(eta, tile.direction, torch).sum()[None]])
-
-    rows = len(trainer.training)
-    product, square, m1, m2, e1, e2, score = trainer.total(trainer.training_tiles, sums, 7)
-    covariance = product - (m1 * e1 + m2 * e2) / rows  # an additive bias drops out
-    return {
-        "amplitude": 1.0 if angles_only else max(covariance / square, 0.0) if square > 0 else 0.0,
-        "steps": trainer.schedule.step,
-        "best_step": trainer.chosen["step"],
-        "validation_loss": trainer.chosen["loss"],
-        "training_shapes": rows,
-        "validation_shapes": len(trainer.validation),
-        "training_improvement": 100 * score / rows,
-    }
 
 
 def _history_path(folder: Path, fold: int) -> Path:
@@ -133,7 +102,7 @@ def train_models(
             Checkpoints(folder, fold),
         )
         _run(trainer, folder, fold, checkpoints)
-        fit = _describe_fit(trainer, shape["angles_only"]) | {"checkpoint_s": checkpoints.spent_s}
+        fit = describe_fit(trainer, shape["angles_only"]) | {"checkpoint_s": checkpoints.spent_s}
         if world.leads:
             state = trainer.network.state_dict()
             write_tensors(

@@ -48,7 +48,7 @@ class Trainer:
         self.average, self.best = self.weights.clone(), self.weights.clone()
         self.matrices = [nn.Parameter(view) for view in self._views(self.weights)]
         self.optimiser = self._new_optimiser()
-        self.chosen: dict[str, Any] = {"step": 0, "loss": None, "start_loss": None}
+        self.chosen: dict[str, Any] = {"step": 0, "loss": None}
         self.reducer = Reducer(self.network, world, STOP + 1)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
@@ -175,11 +175,8 @@ class Trainer:
         weight = self.validation.weight / self.mean_weight
         loss, error = sums[VALIDATION_LOSS] / weight, sums[VALIDATION_VARIANCE] ** 0.5 / weight
         chosen = self.chosen
-        if chosen["start_loss"] is None:
-            chosen["start_loss"] = loss
-        if chosen["loss"] is None or loss < min(
-            chosen["loss"], chosen["start_loss"] - EVIDENCE_SIGMA * error
-        ):
+        margin = 0 if chosen["step"] else EVIDENCE_SIGMA * error
+        if chosen["loss"] is None or loss < chosen["loss"] - margin:
             chosen |= {"step": self.schedule.step, "loss": loss}
             self.best.copy_(self.average)
         return loss
