@@ -25,6 +25,7 @@ from delta_hpc import Config, Interrupted, pipeline
 from delta_hpc.cluster.ranks import World
 from delta_hpc.engine import checkpoint, feed, schedule
 from delta_hpc.engine.schedule import Recipe, Schedule
+from delta_hpc.engine.shares import balanced_edges
 from delta_hpc.engine.trainer import Trainer
 from delta_hpc.ops import cpu
 
@@ -215,3 +216,11 @@ def test_a_growing_schedule_visits_every_part_and_ends_on_all_galaxies(steps):
         position.advance(recipe, None)
     assert len(used) == steps and set(used[-2:]) == {(0, 1)}
     assert steps < 400 or sorted(used[:32]) == [(part, 32) for part in range(32)]
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(3, 8), (8, 8), (9, 8), (50_000, 64)])
+def test_shares_cover_every_row_once_and_even_out_the_work(count, ranks):
+    before = np.append(0, (1 + 2 * (np.arange(count) > 0.7 * count)).cumsum())
+    edges = balanced_edges(count, ranks, lambda edges: np.diff(before[edges]))
+    assert edges[0] == 0 and edges[-1] == count and (np.diff(edges) >= 0).all()
+    assert np.diff(before[edges]).max() <= 1.1 * before[-1] / ranks + 3

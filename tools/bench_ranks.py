@@ -10,17 +10,11 @@ import numpy as np
 from harness import heading, row
 
 from delta_hpc.catalog.store import Store
-from delta_hpc.cluster.ranks import World
 from delta_hpc.engine.budget import GPU_TILE_ROWS
 from delta_hpc.engine.feed import split_rows
+from delta_hpc.engine.shares import WORK, balanced_edges, work
 from delta_hpc.graph.folds import FoldMap, Selection
 from delta_hpc.graph.halos import halo
-
-# Multiply-adds, in vectors of 16, of a forward pass on a row within 0, 1 and 2 hops:
-# the readout and head; the second layer, with its and the readout's projections; the first layer.
-EDGE, LAYER = 5, 16
-OWNED = 16 * (EDGE + LAYER + 2) + 2 * LAYER + 39 + LAYER
-WORK = np.array([OWNED, 16 * EDGE + 5 * LAYER, 16 * EDGE + 4 * LAYER])
 
 
 def rank_work(graph, rows):
@@ -49,12 +43,14 @@ if __name__ == "__main__":
     )
     one = rank_work(graph, rows)
     for size in 4, 32, 128, 512:
-        shares = (World(rank, size).share(len(rows)) for rank in range(size))
-        work, edges, chunks = np.array([rank_work(graph, rows[s.start : s.stop]) for s in shares]).T
-        ratios = work.max() / work.mean(), work.sum() / one[0], edges.sum() / one[1]
+        cuts = balanced_edges(
+            len(rows), size, lambda e: np.array([work(graph, s) for s in np.split(rows, e[1:-1])])
+        )
+        works, edges, chunks = np.array([rank_work(graph, s) for s in np.split(rows, cuts[1:-1])]).T
+        ratios = works.max() / works.mean(), works.sum() / one[0], edges.sum() / one[1]
         row(
             size,
             *(f"{r:.2f}x" for r in ratios),
             f"{chunks.max() / catalog.chunks:.0%}",
-            f"{one[0] / work.max():.0f}x",
+            f"{one[0] / works.max():.0f}x",
         )

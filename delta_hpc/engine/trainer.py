@@ -13,6 +13,7 @@ from torch_geometric.data import Data
 
 from delta_hpc.cluster import signals
 from delta_hpc.cluster.ranks import World
+from delta_hpc.engine import shares
 from delta_hpc.engine.feed import Feed
 from delta_hpc.engine.optimiser import Shampoo
 from delta_hpc.engine.reduce import Reducer
@@ -50,6 +51,13 @@ class Trainer:
         self.optimiser = self._new_optimiser()
         self.chosen: dict[str, Any] = {"step": 0, "loss": None}
         self.reducer = Reducer(self.network, world, STOP + 1)
+        self._edges = shares.balanced_edges(len(training), world.size, self._works)
+
+    def _works(self, edges: np.ndarray) -> np.ndarray:
+        """Each rank counts its own share."""
+        rank, works = self.world.rank, np.zeros(self.world.size)
+        works[rank] = shares.work(self.feed.graph, self.training.rows(*edges[rank : rank + 2]))
+        return self.world.total(works)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         shapes = [p.shape for p in self.network.parameters()]
@@ -68,6 +76,8 @@ class Trainer:
         for unit in units:
             start, stop = (len(selection) * edge // of for edge in (unit, unit + 1))
             share = self.world.share(stop - start)
+            if selection is self.training and of == 1:
+                share = range(*self._edges[self.world.rank : self.world.rank + 2])
             rows = partial(selection.rows, start + share.start, start + share.stop)
             yield from self.feed.tiles((selection is self.training, unit, of), rows)
 
