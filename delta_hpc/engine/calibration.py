@@ -16,17 +16,13 @@ from torch_geometric.data import Data
 from delta_hpc.engine.trainer import Trainer
 from delta_hpc.geometry.frames import agreement
 from delta_hpc.model import von_mises
+from delta_hpc.model.equivariant import rescaling
 
 BINS, BINS_PER_DECADE, SMALLEST_KAPPA = 800, 100, 1e-5
 PRIOR_SPREADS = np.array([0.5, 1.0])  # of the log gain, and of the saturation at a typical kappa
 # Weighted sums in each bin. U is the predicted direction, D the observed one, and E the shape.
 WEIGHT, KAPPA, SCORE, U_D, U_E, TERMS = 0, 1, 2, 3, 4, 11
 U, D, E = slice(5, 7), slice(7, 9), slice(9, 11)
-
-
-def rescaling(kappa: Any, gain: float, saturation: float) -> Any:
-    """The factor on eta. It changes no angle, and keeps the order of the kappas."""
-    return gain / (1 + saturation * kappa**2) ** 0.5
 
 
 def _binned(trainer: Trainer, tile: Data) -> Tensor:
@@ -56,14 +52,15 @@ def _fit_map(kappa: np.ndarray, weight: np.ndarray, cos: np.ndarray) -> tuple[fl
         return float(np.exp(x[0])), float(x[1] / typical_square)
 
     def cost(x: np.ndarray) -> float:
-        mapped = kappa * rescaling(kappa, *settings(x))
+        mapped = kappa * rescaling(kappa**2, *settings(x))
         prior = np.square(x / PRIOR_SPREADS).sum() / 2
         return weight @ (np.log(i0e(mapped)) + mapped) - mapped @ cos + prior
 
     return settings(minimize(cost, [0, 0], bounds=[(-3, 3), (0, 10)], tol=1e-12).x)
 
 
-def describe_fit(trainer: Trainer, angles_only: bool) -> dict[str, Any]:
+def calibrate(trainer: Trainer, angles_only: bool) -> dict[str, Any]:
+    """Set the network's calibration. Returns its amplitude, and how its training went."""
     training, validation = (
         trainer.total(tiles, lambda t: _binned(trainer, t), TERMS * BINS).reshape(TERMS, BINS)
         for tiles in (trainer.training_tiles, trainer.validation_tiles)
@@ -77,13 +74,13 @@ def describe_fit(trainer: Trainer, angles_only: bool) -> dict[str, Any]:
         sums = (training + ratio * validation) * 2 / (1 + ratio)
     sums = sums[:, sums[WEIGHT] > 0]
     weight, kappa = sums[WEIGHT], sums[KAPPA] / sums[WEIGHT]
-    gain, saturation = _fit_map(kappa, weight, _without_bias(sums, U_D, D)) if learnt else (1, 0)
-    kappa = kappa * rescaling(kappa, gain, saturation)
+    if learnt:
+        fitted = _fit_map(kappa, weight, _without_bias(sums, U_D, D))
+        trainer.network.get_buffer("calibration").copy_(torch.tensor(fitted))
+        kappa = kappa * rescaling(kappa**2, *fitted)
     length = i1e(kappa) / i0e(kappa)
     covariance, square = length @ _without_bias(sums, U_E, E), length**2 @ weight
     return {
-        "gain": gain,
-        "saturation": saturation,
         "amplitude": 1.0 if angles_only else max(covariance / square, 0.0) if square > 0 else 0.0,
         "steps": trainer.schedule.step,
         "best_step": trainer.chosen["step"],

@@ -7,7 +7,6 @@ import torch
 from torch_geometric.data import Data
 
 from delta_hpc.catalog.columns import Columns
-from delta_hpc.engine.calibration import rescaling
 from delta_hpc.engine.feed import Feed, split_rows
 from delta_hpc.engine.train import Setup
 from delta_hpc.graph.folds import NO_FOLD
@@ -45,16 +44,12 @@ class Ensemble:
     def members(self, fold: int) -> list[int]:
         return list(range(len(self.networks))) if fold == NO_FOLD else [fold]
 
-    def _eta(self, member: int, tile: Data) -> torch.Tensor:
-        eta, fit = self.networks[member](tile), self.models.fits[member]
-        return eta * rescaling(von_mises.concentration(eta), fit["gain"], fit["saturation"])
-
     @torch.no_grad()
     def on_tile(self, tile: Data, fold: int) -> np.ndarray:
         """[3, n, 2]: the fields of a `Prediction`."""
         networks = [self.networks[member] for member in self.members(fold)]
         amplitude = float(np.mean([self.models.fits[m]["amplitude"] for m in self.members(fold)]))
-        eta = torch.stack([self._eta(member, tile) for member in self.members(fold)]).mean(dim=0)
+        eta = torch.stack([network(tile) for network in networks]).mean(dim=0)
         fits = [n.linear_fit(tile) for n in networks if isinstance(n, EquivariantNetwork)]
         linear = sum(fits, torch.zeros_like(eta)) * (amplitude / 2 / len(networks))
         fields = torch.stack([eta, amplitude * von_mises.mean_direction(eta), linear])

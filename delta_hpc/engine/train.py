@@ -11,7 +11,7 @@ from delta_hpc.cluster import signals
 from delta_hpc.cluster.ranks import World
 from delta_hpc.console import progress, say
 from delta_hpc.engine.budget import Budget
-from delta_hpc.engine.calibration import describe_fit
+from delta_hpc.engine.calibration import calibrate
 from delta_hpc.engine.checkpoint import Checkpoints
 from delta_hpc.engine.feed import Feed
 from delta_hpc.engine.schedule import Recipe
@@ -102,7 +102,7 @@ def train_models(
             Checkpoints(folder, fold),
         )
         _run(trainer, folder, fold, checkpoints)
-        fit = describe_fit(trainer, shape["angles_only"]) | {"checkpoint_s": checkpoints.spent_s}
+        fit = calibrate(trainer, shape["angles_only"]) | {"checkpoint_s": checkpoints.spent_s}
         if world.leads:
             state = trainer.network.state_dict()
             write_tensors(

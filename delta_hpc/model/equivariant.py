@@ -27,8 +27,14 @@ INNER_SHELLS = 2
 LATENT_GAIN, GATE_GAIN, TIDAL_GATE_GAIN = 2.0, 0.125, 10.0
 
 
+def rescaling(kappa_squared: Any, gain: Any, saturation: Any) -> Any:
+    """The calibration's factor on eta. It changes no angle, and keeps the order of the kappas."""
+    return gain * (1 + abs(saturation) * kappa_squared) ** -0.5
+
+
 class EquivariantNetwork(Network):
     tidal: Tensor
+    calibration: Tensor
 
     def __init__(
         self, ops: Ops, width: int, mean: Sequence[float], spread: Sequence[float]
@@ -46,6 +52,7 @@ class EquivariantNetwork(Network):
         self.gate = nn.Parameter(torch.zeros(width + 1, width))
         self.tidal_gate = nn.Parameter(torch.zeros(width + 1, 2))
         self.register_buffer("tidal", torch.zeros(SHELLS))
+        self.register_buffer("calibration", torch.tensor([1.0, 0.0]))  # set after training
         # A constant that absorbs an additive bias in training, and is left out of predictions.
         self.constant = nn.Parameter(torch.zeros(2, 1))
         with torch.no_grad():
@@ -91,4 +98,5 @@ class EquivariantNetwork(Network):
         tidal_gates = torch.addmm(self.tidal_gate[-1:].T, self.tidal_gate[:-1].T, hidden.T)
         inner = torch.arange(SHELLS, device=z.device) < INNER_SHELLS
         parts = (2 * self.tidal * torch.stack([inner, ~inner])) @ tile.quadrupoles
-        return near + (parts * torch.sigmoid(TIDAL_GATE_GAIN * tidal_gates)).sum(dim=1)
+        eta = near + (parts * torch.sigmoid(TIDAL_GATE_GAIN * tidal_gates)).sum(dim=1)
+        return eta * rescaling(eta.square().sum(dim=0), *self.calibration)

@@ -65,7 +65,7 @@ class Models:
     properties: list[str]
     shape: dict[str, Any]  # frame, kind and angles_only of the shapes that were learnt
     fold_map: FoldMap
-    fits: list[dict[str, Any]]  # for each fold: its calibration, and how its training went
+    fits: list[dict[str, Any]]  # for each fold: its amplitude, and how its training went
 
     def save(self) -> None:
         folds = self.fold_map
