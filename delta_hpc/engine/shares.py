@@ -1,4 +1,4 @@
-"""Cutting the training rows among ranks by work: a small share's halo can double its cost."""
+"""Cutting the training rows among ranks by work: small shares differ widely in their halos."""
 
 from collections.abc import Callable
 
