@@ -1,3 +1,3 @@
-from delta_hpc.cli import main
+from delta_hpc.commands.cli import main
 
 main()

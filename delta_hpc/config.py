@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from delta_hpc.geometry.frames import Frame
+from delta_hpc.models.kinds import kinds
 
 MAX_NEIGHBOURS = 256
 MAX_PROPERTIES = 64
@@ -219,7 +220,7 @@ class Graph(Section):
 
 
 class Model(Section):
-    kind: Literal["equivariant", "paper"] = "equivariant"
+    kind: Literal[*kinds()] = "equivariant"  # type: ignore[valid-type]
     """The network."""
     width: Literal[16, 32, 64] = 16
     """Features of each node and edge."""
@@ -373,10 +374,16 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _training_suits_model(self) -> Self:
-        if self.model.kind == "paper" and self.train.schedule == "growing":
-            raise ValueError("train.schedule is growing, but the paper model is always full-batch")
-        if self.model.kind != "paper" and self.train.pretrain_steps not in ("auto", 0):
-            raise ValueError("train.pretrain_steps is only for model.kind: paper")
+        kind, train = self.model.kind, self.train
+        defaults = kinds()[kind]
+        if train.schedule not in ("auto", *defaults.schedules):
+            raise ValueError(
+                f"train.schedule is {train.schedule}, but the {kind} model is always "
+                f"{' or '.join(defaults.schedules)}"
+            )
+        if not defaults.pretrains and train.pretrain_steps not in ("auto", 0):
+            able = [name for name, other in kinds().items() if other.pretrains]
+            raise ValueError(f"train.pretrain_steps is only for model.kind: {' or '.join(able)}")
         if self.predict.model == self.output:
             raise ValueError("predict.model is this run's own output; name another run's")
         return self

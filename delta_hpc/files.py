@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done, and versioned JSON."""
+"""Writes that a crash cannot leave half done."""
 
 import json
 import os
@@ -13,18 +13,25 @@ from delta_hpc.errors import InputError
 UNFINISHED_SUFFIX = ".unfinished"
 
 
+def flush_to_disk(path: Path) -> None:
+    """Wait until a file's contents, or a folder's names, would survive the loss of this node."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 @contextmanager
-def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
+def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` if the block ends without an error.
 
-    `durable` also waits for the disk, so that the file survives the loss of its node.
+    The contents reach the disk before the name does, so a file that exists is whole.
     """
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}{UNFINISHED_SUFFIX}")
     try:
         yield scratch
-        if durable:
-            with scratch.open("rb") as stream:
-                os.fsync(stream.fileno())
+        flush_to_disk(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -35,8 +42,12 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=1, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+    write_text(path, json_text(value))
 
 
 def read_json(path: Path) -> Any:
@@ -44,11 +55,3 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}). Restore it, or delete it.") from error
-
-
-def check_format(path: Path, found: object, known: int) -> None:
-    if found != known:
-        raise InputError(
-            f"{path} has format version {found}, and this release reads version {known}. "
-            "Upgrade delta-hpc."
-        )

@@ -3,11 +3,11 @@
 #
 #   sbatch train-torchrun.sbatch CONFIG train.schedule=full-batch [KEY=VALUE ...]
 #
-#SBATCH --job-name=delta-train
-#SBATCH --output=%x-%j.log
 #SBATCH --open-mode=append
 #SBATCH --requeue
 # --- resources and settings: edit them, or let `delta-hpc submit` fill them in
+#SBATCH --job-name=delta-train
+#SBATCH --output=%x-%j.log
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=2
@@ -15,6 +15,7 @@
 #SBATCH --signal=B:USR1@180
 
 python=${DELTA_HPC_PYTHON:-python}
+set -- train "$@"
 # --- end
 
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}  # srun does not inherit it in Slurm 22.05
@@ -25,4 +26,4 @@ exec "$python" -m delta_hpc.cluster.requeue srun --mpi=none --kill-on-bad-exit=1
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-$SRUN_CPUS_PER_TASK}" \
     --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" \
     --rdzv-endpoint="$first_node:$((20000 + SLURM_JOB_ID % 10000))" \
-    -m delta_hpc train "$@"
+    -m delta_hpc "$@"

@@ -7,7 +7,6 @@
 #SBATCH --output=%x-%j.log
 #SBATCH --open-mode=append
 #SBATCH --requeue
-# --- resources and settings: edit them, or let `delta-hpc submit` fill them in
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=2
 #SBATCH --cpus-per-task=1
@@ -15,8 +14,6 @@
 #SBATCH --signal=B:USR1@180
 
 python=${DELTA_HPC_PYTHON:-python}
-# --- end
-
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}  # srun does not inherit it in Slurm 22.05
 # The wrapper saves and requeues the job at its time limit.
 exec "$python" -m delta_hpc.cluster.requeue srun --mpi=none --kill-on-bad-exit=1 \

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from hypothesis import settings
-from support import BOX, BOX_SHAPE, STEPS, write
+from support import BOX, BOX_SHAPE, STEPS, sky_config, sky_rows, write
 
 from delta_hpc import Config, console, pipeline
 from delta_hpc.mocks.box import make_box
@@ -52,3 +52,17 @@ def finished(box_settings, tmp_path_factory):
 def copied(finished, box_settings, tmp_path):
     shutil.copytree(finished.output, tmp_path / "run")
     return Config(output=tmp_path / "run", **box_settings)
+
+
+@pytest.fixture(scope="session")
+def small_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    pipeline.run(sky_config(folder, write(folder / "in.parquet", sky_rows(200))))
+    return folder
+
+
+@pytest.fixture
+def small(small_run, tmp_path):
+    """A whole run on 200 galaxies, copied together with its input, so that all of it is done."""
+    folder = shutil.copytree(small_run, tmp_path / "small")
+    return sky_config(folder, folder / "in.parquet")

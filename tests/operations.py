@@ -20,6 +20,11 @@ DENSE_CASES = [
     (66, (16, 1), 16, "nothing"),
     (20, (64,), 128, "bias"),
     (0, (16,), 16, "relu"),
+    # Widths that fill no whole vector.
+    (70, (16,), 1, "bias"),
+    (67, (5, 24), 7, "relu"),
+    (33, (24,), 24, "residual"),
+    (9, (3,), 48, "nothing"),
 ]
 
 
@@ -55,8 +60,10 @@ def check_edge_operation(ops, device, name, rows, senders, k, width, inputs):
 def check_dense(ops, device, rows, widths, outputs, extra):
     torch.manual_seed(0)
     weight = torch.randn(sum(widths) + (extra != "nothing"), outputs)
-    learnt = [torch.randn(rows + 3 * i, w) for i, w in enumerate(widths) if w % 16 == 0]
-    fixed = [torch.randn(rows, w) for w in widths if w % 16]
+    inputs = [torch.randn(rows + 3 * i, w) for i, w in enumerate(widths)]
+    # The models have narrow inputs that need no gradient, and those take another path.
+    narrow_last = len(widths) > 1 and widths[-1] < 16
+    learnt, fixed = (inputs[:-1], inputs[-1:]) if narrow_last else (inputs, [])
     residual = [torch.randn(rows + 5, outputs)] * (extra == "residual")
 
     def call(backend, to, weight, *rest):

@@ -1,52 +1,57 @@
 """Run by test_training, alone or under torchrun: saves one step's loss and gradient."""
 
 import sys
-from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from delta_hpc import load_config
 from delta_hpc.cluster import ranks
-from delta_hpc.engine.backend import choose_ops, randomise
-from delta_hpc.engine.budget import Budget
-from delta_hpc.engine.schedule import Recipe
-from delta_hpc.engine.train import Setup
-from delta_hpc.graph.folds import FoldMap
-from delta_hpc.layout import Layout
-from delta_hpc.model.spec import Architecture
+from delta_hpc.data.folds import FoldMap
+from delta_hpc.models.architecture import Architecture
+from delta_hpc.models.interface import Step
+from delta_hpc.training import shares
+from delta_hpc.training.backend import choose_ops, randomise
+from delta_hpc.training.budget import Budget
+from delta_hpc.training.schedule import Recipe
+from delta_hpc.training.setup import Setup
+from delta_hpc.training.trainer import Trainer
+from delta_hpc.workflow.run import Run
 
 
-@dataclass(frozen=True)
-class Lopsided(ranks.World):
-    def share(self, count):
-        """85%, 15% and nothing."""
-        edges = [0, count * 85 // 100, count, count] if self.size > 1 else [0, count]
-        return range(edges[self.rank], edges[self.rank + 1])
+def lopsided_cuts(count, ranks, works):
+    """85%, 15% and nothing."""
+    return np.array([0, count * 85 // 100, count, count])
+
+
+def counted_all_reduce(seen, bucket):
+    seen.append(1)
+    return allreduce_hook(None, bucket)
 
 
 def gradients(config, world):
-    stores, found = [Layout(config).store(stage) for stage in ("ingest", "graph")], {}
-    setup = Setup(*stores, choose_ops("cpu"), Budget(10**6 if world.size == 1 else 400), world)
+    scene, found = Run(config).scene(), {}
+    setup = Setup(scene, choose_ops("cpu"), Budget(10**6 if world.size == 1 else 400), world)
+    split = FoldMap.of(scene.targets.catalog, 2).split(0)
     for kind in "equivariant", "paper":
-        recipe, cells = Recipe.of(kind, "full-batch", 1, 0, 0), FoldMap.of(stores[0], 2).split(0)
-        trainer, reductions = setup.trainer(Architecture(kind, 16, [], []), recipe, cells), []
-        randomise(trainer.network, 0)
-        trainer.weights.copy_(
-            torch.nn.utils.parameters_to_vector(trainer.network.parameters()).detach()
-        )
+        recipe = Recipe.of(kind, "full-batch", 1, 0, 0)
+        trainer, reductions = Trainer(setup, Architecture(kind, 16), recipe, split), []
+        randomise(trainer.model, 0)
+        trainer.weights.take_from_model()
         if world.size > 1:
-            hook = lambda seen, bucket: seen.append(1) or allreduce_hook(None, bucket)  # noqa: E731
-            trainer.reducer._module.register_comm_hook(reductions, hook)
-        gradient, sums = trainer.gradient(validate=True)
-        found |= {f"{kind} {i}": part.numpy() for i, part in enumerate(trainer._views(gradient))}
+            trainer.gradients.reducer._module.register_comm_hook(reductions, counted_all_reduce)
+        gradient, sums = trainer.gradients.of(Step(0, False, 0), (0, 1), validate=True)
+        for number, piece in enumerate(trainer.weights.views(gradient)):
+            found[f"{kind} {number}"] = piece.numpy()
+        rows = sum(len(tile.rows) for tile in trainer.batches.training_tiles())
         found |= {f"{kind} sums": np.array(sums), "reductions": len(reductions)}
+        found["shares"] = np.array(world.gather(rows)) / len(trainer.batches.training)
     return found
 
 
 if __name__ == "__main__":
-    joined = Lopsided(**vars(ranks.join("cpu")))
+    shares.balanced_cuts = lopsided_cuts
+    joined = ranks.join("cpu")
     result = gradients(load_config(sys.argv[1]), joined)
     if joined.leads:
         np.savez(sys.argv[2], **result)

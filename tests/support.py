@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from delta_hpc import Config, pipeline
-from delta_hpc.catalog.columns import in_memory
+from delta_hpc.checksums import checksum
 from delta_hpc.config_file import dump_config
+from delta_hpc.data.columns import in_memory
+from delta_hpc.graph.scene import Scene
 from delta_hpc.graph.search import find_neighbours
-from delta_hpc.graph.wide import wide_quadrupoles
-from delta_hpc.layout import Layout
+from delta_hpc.graph.wide import KNOTS, SHELLS, wide_quadrupoles
+from delta_hpc.workflow.records import Record
+from delta_hpc.workflow.run import Run
+from delta_hpc.workflow.table import STAGES
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -73,11 +78,11 @@ def whole(store):
 def ingested(config):
     """The store's arrays in order of ID, and the stage's summary."""
     pipeline.ingest(config)
-    arrays = whole(Layout(config).store("ingest"))
+    arrays = whole(Run(config).store("ingest"))
     order = arrays["id"].argsort(kind="stable")
-    return {name: values[order] for name, values in arrays.items()}, Layout(config).record(
+    return {name: values[order] for name, values in arrays.items()}, Run(config).result(
         "ingest"
-    )["summary"]
+    ).summary
 
 
 def predictions(output):
@@ -138,12 +143,47 @@ def clumps(n, side, seed=0):
     return (centres[rng.integers(len(centres), size=n)] + scatter) % side
 
 
-def with_graph(space, position, k=16, max_distance=40.0, **arrays):
+def scene_of(space, position, k=16, max_distance=40.0, **arrays):
     catalog, rows = in_memory(space, position=position, **arrays), np.arange(len(position))
     table, _ = find_neighbours(catalog, rows, k, max_distance)
-    return catalog, in_memory(
-        space, neighbours=table, wide=wide_quadrupoles(catalog, rows, max_distance)
-    )
+    wide = wide_quadrupoles(catalog, rows, max_distance)
+    return Scene.of(catalog, in_memory(space, neighbours=table, wide=wide))
+
+
+def changed(config, **sections):
+    """A copy of a config, with some keys of some sections replaced."""
+    values = config.model_dump()
+    return Config(**values | {name: values[name] | keys for name, keys in sections.items()})
+
+
+def snapshot(folder):
+    """Every file and folder, with each file's bytes and time."""
+    return {
+        path: (path.read_bytes(), path.stat().st_mtime_ns) if path.is_file() else None
+        for path in folder.rglob("*")
+    }
+
+
+def stamps(config):
+    """For each finished stage, something that changes whenever it is redone."""
+    records = {name: config.output / stage.folder / "_stage.json" for name, stage in STAGES.items()}
+    return {
+        name: (path.stat().st_ino, path.stat().st_mtime_ns)
+        for name, path in records.items()
+        if path.exists()
+    }
+
+
+def redone(config, action=pipeline.run):
+    before = stamps(config)
+    action(config)
+    return [stage for stage, stamp in stamps(config).items() if before.get(stage) != stamp]
+
+
+def flip_a_byte(path, share=0.5):
+    content = bytearray(path.read_bytes())
+    content[int(share * len(content))] ^= 0x10
+    path.write_bytes(content)
 
 
 def north_east(direction):
@@ -162,3 +202,24 @@ def offsets_from(position, i, period=0.0, sky=False):
         return d[:, 0] + 1j * d[:, 1], d[:, 2]
     north, east = north_east(position[i])
     return d @ north + 1j * (d @ east), d @ position[i] / np.linalg.norm(position[i])
+
+
+def vouch_for(folder):
+    """Bring a record's checksums in line with files that a test has changed on purpose."""
+    record = Record.read(folder)
+    sizes = {name: (folder / name).stat().st_size for name in record.sizes}
+    checksums = {name: checksum(folder / name) for name in record.sizes}
+    replace(record, sizes=sizes, checksums=checksums).write(folder)
+
+
+def direct_quadrupoles(position, period, sky, rows=None):
+    rows = range(len(position)) if rows is None else rows
+    out = np.zeros((len(rows), 3, SHELLS))
+    for at, i in enumerate(rows):
+        across, along = offsets_from(position, i, period, sky)
+        square = abs(across) ** 2 + along**2
+        spin2 = across**2 / np.where(square > 0, square, 1)
+        for s in range(SHELLS):
+            tent = np.interp(square, KNOTS[s : s + 3] ** 2, [0, 1, 0])
+            out[at, :, s] = tent.sum(), tent @ spin2.real, tent @ spin2.imag
+    return out

@@ -13,22 +13,26 @@ from null_cases import box_run, leaked_bias, multiplicative_bias, strip
 from support import clumps, predictions, sky_config, sky_rows, write
 
 from delta_hpc import InputError, pipeline
-from delta_hpc.analysis import correlation, shapley, verdict
-from delta_hpc.catalog.columns import in_memory
+from delta_hpc.analysis import correlation, explain, shapley, verdict
+from delta_hpc.analysis.permutation import patches, permutation_test
 from delta_hpc.cluster.ranks import World
-from delta_hpc.engine import calibration
-from delta_hpc.engine.backend import choose_ops
-from delta_hpc.engine.budget import Budget
-from delta_hpc.engine.ensemble import Ensemble
-from delta_hpc.engine.train import Setup
+from delta_hpc.config import Explain
+from delta_hpc.data.columns import in_memory
+from delta_hpc.data.subsets import Subset
 from delta_hpc.geometry.space import Space, ra_dec_deg
 from delta_hpc.graph.tiles import cut_tile
-from delta_hpc.layout import Layout
 from delta_hpc.mocks.box import make_box
 from delta_hpc.mocks.settings import NO_EFFECTS, Box, Survey
 from delta_hpc.mocks.shapes import Lens
 from delta_hpc.mocks.write import write_mock
-from delta_hpc.model.spec import Models
+from delta_hpc.models import calibration
+from delta_hpc.predict.ensemble import Ensemble
+from delta_hpc.training.backend import choose_ops
+from delta_hpc.training.budget import Budget
+from delta_hpc.training.schedule import Recipe
+from delta_hpc.training.setup import Setup
+from delta_hpc.training.trainer import Trainer
+from delta_hpc.workflow.run import Run
 
 QUICK = {"train": {"steps": 12}}
 
@@ -52,10 +56,10 @@ def test_scores_are_the_papers_with_the_circular_distance(finished, box):
 
 
 def test_detection_sigma_is_a_delete_one_jackknife(finished, box):
-    found, layout = predictions(finished.output), Layout(finished)
-    cells = layout.store("ingest").take("cell", found["row"].astype(int))
+    found, run = predictions(finished.output), Run(finished)
+    cells = run.store("ingest").take("cell", found["row"].astype(int))
     region, e = (
-        Models.load(layout.folder("train")).fold_map.region(cells),
+        run.trained().fold_map.region(cells),
         box["e1"] + 1j * box["e2"],
     )
     e = e - np.array([e[found["fold"] == fold].mean() for fold in (0, 1)])[found["fold"]]
@@ -161,7 +165,7 @@ def test_the_galaxy_shape_correlation_matches_treecorr():
     ]  # thinner than the cut
     e = rng.normal(size=(2, 1500))
     count, q1, q2 = correlation.annulus_sums(
-        in_memory(Space(sky=True), position=position), np.arange(1500)
+        position, in_memory(Space(sky=True), position=position)
     ).T
     ra, dec = ra_dec_deg(position)
     where = {
@@ -205,20 +209,18 @@ def test_the_reported_correlation_is_a_direct_sum_over_pairs(finished, box):
 
 def test_sampled_shapley_values_match_the_exact_ones(box, tmp_path, monkeypatch):
     config, _ = box_run(tmp_path, box, 140, graph={"k": 3}, **QUICK)
-    layout, rows = Layout(config), np.array([10, 2000, 4000])
-    setup = Setup(
-        layout.store("ingest"), layout.store("graph"), choose_ops("cpu"), Budget(1000), World()
-    )
-    ensemble = Ensemble(setup, Models.load(layout.folder("train")))
+    run, rows = Run(config), np.array([10, 2000, 4000])
+    setup = Setup(run.scene(), choose_ops("cpu"), Budget(1000), World())
+    ensemble = Ensemble(setup, run.trained())
     monkeypatch.setattr(shapley, "ORDERS", 3000)
     _, _, values = shapley.shapley_values(ensemble, rows, np.random.default_rng(0))
     for row, fold, sampled in zip(rows, ensemble.folds(rows), values):
 
         def worth(present, row=row, fold=fold):
-            tile = cut_tile(setup.catalog, setup.graph, np.array([row, row]))
+            tile = cut_tile(setup.scene, np.array([row, row]))
             tile.neighbours[0, [slot for slot in range(3) if slot not in present]] = -1
             with torch.no_grad():
-                cut, full = ensemble.networks[fold](ensemble.networks[fold].prepare(tile)).T
+                cut, full = ensemble.models[fold](ensemble.prepare(tile)).T
             return float(cut @ full / full.norm())
 
         exact = np.zeros(3)
@@ -267,6 +269,56 @@ def test_the_permutation_test_finds_the_satellite_flag_and_not_the_control(expla
         pipeline.explain(unknown)
 
 
+def test_the_permutation_test_chooses_its_patches_by_their_shapes(tmp_path):
+    box = make_box(Box(side=300, scenario="full"))
+    # Shapes in a few strips only, so that the first cells of every region have none.
+    box["e1"] = np.where(box["y"] % 100 > 60, box["e1"], np.nan)
+    config, _ = box_run(tmp_path, box, 300, None, {"properties": ["is_satellite"]}, **QUICK)
+    run, share = Run(config), 0.25
+    catalog, fold_map = run.store("ingest"), run.trained().fold_map
+    for fold in 0, 1:
+        for some, every in zip(patches(catalog, fold_map, fold, share), fold_map.split(fold)):
+            found, whole = (
+                len(Subset(catalog, cells, with_shapes=True)) for cells in (some, every)
+            )
+            assert found == pytest.approx(share * whole, rel=0.1)
+    setup = Setup(run.scene(), choose_ops("cpu"), Budget(10**5), World())
+    recipe = Recipe.of("equivariant", "auto", 40, "auto", 0)
+    results = permutation_test(setup, run.trained(), recipe, Explain(repeats=2, galaxies=5000))
+    assert [result["informative"] for result in results] == [True, False]
+
+
+def test_explain_trains_applied_models_by_their_own_recipe(box, tmp_path, monkeypatch):
+    paper = {"model": {"kind": "paper"}, "train": {"steps": 3, "pretrain_steps": 2, "seed": 5}}
+    trained, _ = box_run(tmp_path / "a", box, 140, **paper)
+    settings = {"predict": {"model": trained.output}, "explain": {"repeats": 2}}
+    applied, _ = box_run(tmp_path / "b", box, 140, **settings)
+    steps, step = [], Trainer.step
+
+    def noted(trainer):
+        outcome = step(trainer)
+        optimiser = type(trainer.weights.optimiser).__name__
+        steps.append((trainer.recipe.seed, optimiser, outcome.record["phase"]))
+        return outcome
+
+    monkeypatch.setattr(Trainer, "step", noted)
+    monkeypatch.setattr(explain, "FEWEST_FOR_UMAP", 10**9)  # it is slow, and beside the point
+    pipeline.explain(applied)
+    phases = ["pretrain"] * 2 + ["likelihood"] * 4
+    assert steps == [(seed, "Adam", phase) for seed in (5, 6) for phase in phases]
+
+
+def test_no_interval_passes_100_percent(tmp_path):
+    rows = sky_rows(2, ra=np.array([10, 10.2]), dec=np.zeros(2), z=np.full(2, 0.1))
+    rows |= {"e1": np.array([0.3, -0.3]), "e2": np.array([0.01, 0.01])}
+    config = sky_config(
+        tmp_path, write(tmp_path / "in.parquet", rows), rest={"model": {"kind": "paper"}}
+    )
+    pipeline.train(config)
+    low, high = pipeline.evaluate(config)["noisy_improvement_interval"]
+    assert -100 <= low < high <= 100 and high - low > 100
+
+
 def test_the_report_is_one_small_page_with_its_figures_as_files(explained):
     page = (explained.output / "report.html").read_text()
     figures = {path.stem for path in explained.output.glob("figures/*.pdf")}
@@ -309,5 +361,5 @@ def test_calibration_recovers_a_known_distortion_of_kappa():
     rng = np.random.default_rng(0)
     claimed = rng.rayleigh(0.3, 400_000)
     cos = np.cos(rng.vonmises(0, 1.4 * claimed / np.sqrt(1 + 3 * claimed**2)))
-    gain, saturation = calibration._fit_map(claimed, np.ones_like(cos), cos)
+    gain, saturation = calibration.fit_rescaling(claimed, np.ones_like(cos), cos)
     assert gain == pytest.approx(1.4, rel=0.1) and saturation == pytest.approx(3, rel=0.35)

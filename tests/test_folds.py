@@ -5,8 +5,9 @@ from scipy.spatial.distance import cdist
 from support import sky_config, sky_rows, whole, write
 
 from delta_hpc import pipeline
-from delta_hpc.graph.folds import FoldMap, Selection
-from delta_hpc.layout import Layout
+from delta_hpc.data.folds import FoldMap
+from delta_hpc.data.subsets import Subset
+from delta_hpc.workflow.run import Run
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +20,7 @@ def catalog(tmp_path_factory):
     shape = {"e1": "e1", "e2": "e2", "weight": "w", "frame": "north-east"}
     config = sky_config(folder, write(folder / "sky.parquet", rows), shape=shape)
     pipeline.ingest(config)
-    return Layout(config).store("ingest")
+    return Run(config).store("ingest")
 
 
 @pytest.mark.parametrize("count", [2, 3, 5])
@@ -38,7 +39,9 @@ def test_folds_are_contiguous_hold_equal_weight_and_keep_lines_of_sight(catalog,
 
 def test_validation_takes_a_tenth_of_the_other_folds(catalog):
     folds, arrays = FoldMap.of(catalog, 3), whole(catalog)
-    training, validation = (Selection(catalog, cells, with_shapes=True) for cells in folds.split(1))
+    training, validation = (
+        Subset(catalog, cells, with_shapes=True) for cells in folds.split(1)[:2]
+    )
     rows = np.concatenate(
         [
             training.rows(0, 77),

@@ -5,7 +5,7 @@ import torch
 from support import ROUNDING, assert_same_predictions, predicted
 
 from delta_hpc import Config
-from delta_hpc.engine import budget
+from delta_hpc.training import budget
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

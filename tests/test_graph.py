@@ -3,17 +3,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import clumps, offsets_from, sky_config, sky_rows, whole, write
+from support import clumps, direct_quadrupoles, sky_config, sky_rows, whole, write
 
 from delta_hpc import DeltaError, pipeline
-from delta_hpc.catalog.columns import in_memory
+from delta_hpc.data.columns import in_memory
 from delta_hpc.geometry.space import Space, unit_vectors
-from delta_hpc.graph import margins, wide
+from delta_hpc.graph import nearby, wide
 from delta_hpc.graph.candidates import FaissFinder, TreeFinder
 from delta_hpc.graph.direct import DirectGraph
 from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.search import find_neighbours
-from delta_hpc.layout import Layout
+from delta_hpc.workflow.run import Run
 
 GPU = 0 if torch.cuda.is_available() else None
 
@@ -61,7 +61,7 @@ def test_ties_on_a_lattice_break_by_row(period, block):
 
 
 def test_a_far_outlier_and_margins_read_in_several_batches(monkeypatch):
-    monkeypatch.setattr(margins, "BATCH_ROWS", 60)
+    monkeypatch.setattr(nearby, "BATCH_ROWS", 60)
     position = np.concatenate([clumps(400, 30), [[5000.0, 0, 0]]])
     np.testing.assert_array_equal(search(position, 10), brute_force(position, 10))
 
@@ -84,7 +84,7 @@ def test_the_stored_graph_crosses_the_seam_and_the_pole_whatever_the_input_order
         file = write(tmp_path / f"{name}.parquet", {c: v[order] for c, v in rows.items()})
         config = sky_config(tmp_path / name, file)
         pipeline.graph(config)
-        catalog, graph = (whole(Layout(config).store(stage)) for stage in ("ingest", "graph"))
+        catalog, graph = (whole(Run(config).store(stage)) for stage in ("ingest", "graph"))
         np.testing.assert_array_equal(graph["neighbours"], brute_force(catalog["position"], 16, 40))
         tables.append((catalog["id"], graph["neighbours"], graph["wide"]))
     for first, second in zip(*tables):
@@ -144,21 +144,9 @@ def test_faiss_through_the_pipeline_gives_the_trees_store(tmp_path):
             tmp_path / name, file, rest={"compute": {"neighbours": name, "processes": 1}}
         )
         pipeline.graph(config)
-        assert name in Layout(config).record("graph")["summary"]["search"].lower()
-        tables.append(whole(Layout(config).store("graph"))["neighbours"])
+        assert name in Run(config).result("graph").summary["search"].lower()
+        tables.append(whole(Run(config).store("graph"))["neighbours"])
     np.testing.assert_array_equal(*tables)
-
-
-def direct_quadrupoles(position, period, sky):
-    out = np.zeros((len(position), 3, wide.SHELLS))
-    for i in range(len(position)):
-        across, along = offsets_from(position, i, period, sky)
-        square = abs(across) ** 2 + along**2
-        spin2 = across**2 / np.where(square > 0, square, 1)
-        for s in range(wide.SHELLS):
-            tent = np.interp(square, wide.KNOTS[s : s + 3] ** 2, [0, 1, 0])
-            out[i, :, s] = tent.sum(), tent @ spin2.real, tent @ spin2.imag
-    return out
 
 
 @pytest.mark.parametrize(("sky", "period"), [(False, 0.0), (False, 90.0), (True, 0.0)])
@@ -184,8 +172,8 @@ def test_a_pile_up_is_searched_in_linear_work():
     catalog, rows = in_memory(Space(False), position=position), np.arange(len(position))
     table, _ = find_neighbours(catalog, rows, 4, 40)
     assert table[0].tolist() == [1, 2, 3, 4] and (table[4:] == [0, 1, 2, 3]).all()
-    [(_, pairs)] = wide.cell_pairs(catalog, rows, 40)
-    assert len(pairs.sources) <= wide.MOST_PER_CELL
+    [(_, pairs)] = wide.cell_pairs(position, catalog, 40)
+    assert len(pairs.tracers) <= wide.MOST_PER_CELL
     assert wide.wide_quadrupoles(catalog, rows[-1:], 40)[0, 1].sum() == pytest.approx(
         60_000, rel=1e-3
     )

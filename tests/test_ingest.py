@@ -19,11 +19,11 @@ from support import (
 )
 
 from delta_hpc import InputError, pipeline
-from delta_hpc.catalog import sort
-from delta_hpc.catalog.cuts import Cut
-from delta_hpc.catalog.ingest import ingest
-from delta_hpc.catalog.store import Store
 from delta_hpc.cluster.tasks import Pool
+from delta_hpc.data.store import Store
+from delta_hpc.ingest import sort
+from delta_hpc.ingest.build import ingest
+from delta_hpc.ingest.cuts import Cut
 
 
 def config_for(folder, rows, **catalog):
@@ -241,10 +241,10 @@ def test_the_out_of_core_sort_does_not_depend_on_batches(tmp_path):
         np.testing.assert_array_equal(small[name], large[name])
     assert sorted(small["id"]) == list(range(3000))
     np.testing.assert_array_equal(
-        stores[0].index("bounds")[3],
+        stores[0].bounds[3],
         [f(small["position"][192:256], axis=0) for f in (np.min, np.max)],
     )
-    assert stores[0].attrs["property_spread"] == pytest.approx([rows["colour"].std()])
+    assert stores[0].attributes.property_spread == pytest.approx([rows["colour"].std()])
 
 
 def test_a_pile_past_the_limit_is_refused(tmp_path, monkeypatch):

@@ -58,8 +58,8 @@ def test_an_exception_on_one_mpi_rank_ends_all(copied, tmp_path):
     # Rank 1 fails in its first step, while rank 0 is far from any collective.
     (script := tmp_path / "failing.py").write_text(
         "import time\n"
-        "from delta_hpc import cli\n"
-        "from delta_hpc.engine.trainer import Trainer\n"
+        "from delta_hpc.commands import cli\n"
+        "from delta_hpc.training.trainer import Trainer\n"
         "Trainer.step = lambda self: 1 / 0 if self.world.rank else time.sleep(600)\n"
         "cli.main()\n"
     )

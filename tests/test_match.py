@@ -10,9 +10,9 @@ from distributed import Client, LocalCluster
 from support import SKY_SHAPE, ingested, predicted, sky_config, sky_rows, wait_for, whole, write
 
 from delta_hpc import InputError, pipeline
-from delta_hpc.catalog.ingest import ingest
-from delta_hpc.catalog.store import Store
 from delta_hpc.cluster.tasks import Pool, connect
+from delta_hpc.data.store import Store
+from delta_hpc.ingest.build import ingest
 
 ARCSEC = 1 / 3600
 

@@ -3,24 +3,24 @@ import pytest
 import torch
 from paper_reference import ReferenceModel, negative_log_likelihood
 from scipy import stats
-from support import clumps, with_graph
+from support import clumps, scene_of
 
-from delta_hpc.engine.backend import choose_ops, randomise
 from delta_hpc.geometry.space import Space
 from delta_hpc.graph.tiles import cut_tile
-from delta_hpc.model import von_mises
-from delta_hpc.model.spec import Architecture
+from delta_hpc.models import von_mises
+from delta_hpc.models.architecture import Architecture
+from delta_hpc.training.backend import choose_ops, randomise
 
 KINDS = "equivariant", "paper"
 N = 600
 
 
-def random_network(kind, properties=0, kernels="fused"):
-    network = Architecture(kind, 16, [0] * properties, [1] * properties).build(
+def random_model(kind, properties=0, kernels="fused"):
+    model = Architecture(kind, 16, [0] * properties, [1] * properties).build(
         choose_ops("cpu", kernels)
     )
-    randomise(network, 3)
-    return network
+    randomise(model, 3)
+    return model
 
 
 def stacked(layer, gradient=False):
@@ -34,8 +34,8 @@ def test_the_paper_model_is_appendix_a(properties, kernels, tolerance):
     torch.manual_seed(0)
     position, p, theta = clumps(N, 40), torch.randn(N, properties), 2 * torch.pi * torch.rand(N)
     # A distance limit, so that galaxies differ in their number of neighbours.
-    catalog, graph = with_graph(Space(False), position, 10, 9.0, properties=p.numpy())
-    table = graph.arrays["neighbours"]
+    scene = scene_of(Space(False), position, 10, 9.0, properties=p.numpy())
+    table = scene.targets.graph.arrays["neighbours"]
     assert 0 < (table < 0).mean() < 0.5 and (table[:, 0] >= 0).all()
     reference, (i, slot) = ReferenceModel(max(1, properties)).double(), np.nonzero(table >= 0)
     j = table[i, slot].astype(int)
@@ -44,40 +44,40 @@ def test_the_paper_model_is_appendix_a(properties, kernels, tolerance):
     expected = negative_log_likelihood(mu, kappa, theta).mean()
     expected.backward()
 
-    network = random_network("paper", properties, kernels)
-    network = network.double() if kernels == "plain" else network
+    model = random_model("paper", properties, kernels)
+    model = model.double() if kernels == "plain" else model
     layers = [m for m in reference.modules() if isinstance(m, torch.nn.Linear)]
-    for parameter, layer in zip(network.parameters(), layers, strict=True):
+    for parameter, layer in zip(model.parameters(), layers, strict=True):
         parameter.data.copy_(stacked(layer))
-    eta = network(network.prepare(cut_tile(catalog, graph, np.arange(N))))
+    eta = model(model.prepare(cut_tile(scene, np.arange(N))))
     loss = von_mises.loss(eta, torch.stack([theta.cos(), theta.sin()])).mean()
     loss.backward()
     torch.testing.assert_close(
         eta.double(), kappa * torch.stack([mu.cos(), mu.sin()]), atol=tolerance, rtol=0
     )
     assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
-    for parameter, layer in zip(network.parameters(), layers):
+    for parameter, layer in zip(model.parameters(), layers):
         assert (parameter.grad - stacked(layer, True)).norm() < 10 * tolerance * stacked(
             layer, True
         ).norm()
 
 
 def test_the_paper_model_has_the_papers_parameter_count():
-    assert sum(p.numel() for p in random_network("paper").parameters()) == 5458
+    assert sum(p.numel() for p in random_model("paper").parameters()) == 5458
 
 
-def loss_and_gradient(network, catalog, graph, tiles, damage=lambda tile: None):
-    network.zero_grad()
+def loss_and_gradient(model, scene, tiles, damage=lambda tile: None):
+    model.zero_grad()
     angle, total = torch.arange(N, dtype=torch.float32), 0.0
     for rows in tiles:
-        tile = cut_tile(catalog, graph, rows)
+        tile = cut_tile(scene, rows)
         damage(tile)
         loss = von_mises.loss(
-            network(network.prepare(tile)), torch.stack([angle.cos(), angle.sin()])[:, rows]
+            model(model.prepare(tile)), torch.stack([angle.cos(), angle.sin()])[:, rows]
         ).sum()
         loss.backward()
         total += loss.item()
-    return total, [p.grad.clone() for p in network.parameters() if p.grad is not None]
+    return total, [p.grad.clone() for p in model.parameters() if p.grad is not None]
 
 
 def difference(first, second):
@@ -86,25 +86,22 @@ def difference(first, second):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_many_tiles_equal_one_but_not_with_a_halo_one_hop_short(kind):
+def test_many_tiles_equal_one_but_not_with_a_margin_one_hop_short(kind):
     position = clumps(N, 60)
     position, properties = (
         position[position[:, 0].argsort()],
         np.random.default_rng(0).normal(size=(N, 1)),
     )
-    stores = with_graph(Space(False, 60.0), position, 5, properties=properties.astype("f4"))
-    network, tiles = random_network(kind, 1), np.split(np.arange(N), [0, 1, *range(13, N, 17)])
-    whole = loss_and_gradient(network, *stores, [np.arange(N)])
-    assert difference(loss_and_gradient(network, *stores, tiles), whole) < 1e-4
-    assert (
-        difference(loss_and_gradient(random_network(kind, 1, "plain"), *stores, tiles), whole)
-        < 1e-4
-    )
+    scene = scene_of(Space(False, 60.0), position, 5, properties=properties.astype("f4"))
+    model, tiles = random_model(kind, 1), np.split(np.arange(N), [0, 1, *range(13, N, 17)])
+    whole = loss_and_gradient(model, scene, [np.arange(N)])
+    assert difference(loss_and_gradient(model, scene, tiles), whole) < 1e-4
+    assert difference(loss_and_gradient(random_model(kind, 1, "plain"), scene, tiles), whole) < 1e-4
 
     def drop_last_hop(tile):
         tile.neighbours[tile.neighbours >= tile.sizes[2]] = -1
 
-    assert difference(loss_and_gradient(network, *stores, tiles, drop_last_hop), whole) > 1e-3
+    assert difference(loss_and_gradient(model, scene, tiles, drop_last_hop), whole) > 1e-3
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -112,13 +109,13 @@ def test_many_tiles_equal_one_but_not_with_a_halo_one_hop_short(kind):
 def test_edges_without_a_direction_and_isolated_galaxies_give_kappa_0(kind, sky):
     sight = np.array([0.36, 0.48, 0.8]) if sky else np.array([0.0, 0, 1])
     position = np.outer([3700, 3700, 3700, 3700, 3700.5, 900], sight)
-    catalog, graph = with_graph(Space(sky), position)
-    assert not (graph.arrays["neighbours"] == np.arange(6)[:, None]).any()
-    network, tile = random_network(kind), cut_tile(catalog, graph, np.arange(6))
+    scene = scene_of(Space(sky), position)
+    assert not (scene.targets.graph.arrays["neighbours"] == np.arange(6)[:, None]).any()
+    model, tile = random_model(kind), cut_tile(scene, np.arange(6))
     assert not tile.spin2.any()
-    eta = network(network.prepare(tile))
+    eta = model(model.prepare(tile))
     von_mises.loss(eta, torch.ones(2, 6)).sum().backward()
-    assert all(p.grad.isfinite().all() for p in network.parameters() if p.grad is not None)
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
     assert not eta[:, 5].any() and (kind == "paper" or eta.abs().max() < 1e-6)
 
 

@@ -1,11 +1,12 @@
 import pytest
+import torch
 from operations import DENSE_CASES, EDGE_CASES, EDGE_OPERATIONS, check_dense, check_edge_operation
 
 from delta_hpc import DeltaError
-from delta_hpc.engine.backend import check_kernels, choose_ops
-from delta_hpc.graph.neighbourhood import DEFAULTS
-from delta_hpc.model.spec import Architecture
+from delta_hpc.models.architecture import Architecture
+from delta_hpc.models.kinds import kinds
 from delta_hpc.ops import cpu
+from delta_hpc.training.backend import check_kernels, choose_ops
 
 
 @pytest.mark.parametrize("case", EDGE_CASES, ids=str)
@@ -19,13 +20,13 @@ def test_the_dense_kernel_matches_the_plain_operation(case):
     check_dense(choose_ops("cpu"), "cpu", *case)
 
 
-@pytest.mark.parametrize("kind", DEFAULTS)
+@pytest.mark.parametrize("kind", kinds())
 @pytest.mark.parametrize("width", [16, 32, 64])
 @pytest.mark.parametrize("properties", [0, 3, 16])
 def test_whole_networks_match_in_output_and_every_gradient(kind, width, properties):
     architecture = Architecture(kind, width, [0] * properties, [1] * properties)
     fused, plain = (
-        check_kernels(choose_ops("cpu", k), "cpu", architecture, DEFAULTS[kind])
+        check_kernels(choose_ops("cpu", k), "cpu", architecture, kinds()[kind].k)
         for k in ("fused", "plain")
     )
     # Both are against float64. The paper's atan2 can magnify any float32 rounding.
@@ -39,6 +40,19 @@ def test_the_self_check_stops_a_kernel_with_a_wrong_gradient(monkeypatch):
         check_kernels(
             choose_ops("cpu"),
             "cpu",
-            Architecture("equivariant", 16, [], []),
-            DEFAULTS["equivariant"],
+            Architecture("equivariant", 16),
+            16,
         )
+
+
+@pytest.mark.parametrize("name", EDGE_OPERATIONS)
+@pytest.mark.parametrize("case", [(9, 20, 3, 24, 3), (9, 20, 3, 16, 2)], ids=["width", "inputs"])
+def test_edge_kernels_refuse_sizes_that_they_would_overrun(name, case):
+    with pytest.raises(ValueError, match=r"ops\.\w+ needs"):
+        check_edge_operation(choose_ops("cpu"), "cpu", name, *case)
+
+
+@pytest.mark.parametrize(("rows", "weight_rows"), [(9, 17), (8, 15)])
+def test_the_dense_kernel_refuses_too_few_rows(rows, weight_rows):
+    with pytest.raises(ValueError, match=r"ops\.dense needs"):
+        choose_ops("cpu").dense([torch.ones(8, 16)], torch.ones(weight_rows, 16), rows)

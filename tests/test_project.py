@@ -14,19 +14,23 @@ import pytest
 import yaml
 from support import ROOT, command, saved
 
-from delta_hpc import Config, cli
+from delta_hpc import Config
+from delta_hpc.commands import cli
 from delta_hpc.config_file import validate
 
-BASE = {"errors", "files", "hashing", "console"}
-# Each folder may import only those before it. The modules at the top may import any.
+BASE = {"errors", "files", "formats", "checksums", "constants", "hashing", "console"}
+# Each folder may import only those before it.
 LAYERS = [
     {"geometry", "ops", "cluster"},
-    {"config", "config_file"},
-    {"catalog"},
+    {"data"},
     {"graph"},
-    {"model"},
-    {"engine"},
+    {"models"},
+    {"config", "config_file"},
+    {"ingest", "training"},
+    {"predict"},
     {"analysis", "mocks"},
+    {"workflow"},
+    {"pipeline", "commands"},
 ]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -14,10 +14,10 @@ from astropy.table import MaskedColumn, Table
 from support import SHARED, ingested, needs_shared, sky_config, sky_rows, write
 
 from delta_hpc import InputError
-from delta_hpc.catalog import readers
-from delta_hpc.catalog.locate import find_files
-from delta_hpc.catalog.readers import text
-from delta_hpc.catalog.readers.common import Request
+from delta_hpc.ingest import readers
+from delta_hpc.ingest.locate import find_files
+from delta_hpc.ingest.readers import text
+from delta_hpc.ingest.readers.common import Request
 
 ROWS = sky_rows(
     id=39633345008634465 + np.arange(40), kind=np.array(["GALAXY", "QSO", "GALAXY", ""] * 10)

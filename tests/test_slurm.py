@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, ROUNDING, assert_same_predictions, command, predicted, saved, wait_for
 
 from delta_hpc import Config, InputError, pipeline
-from delta_hpc.submit import submit, submitted_jobs
+from delta_hpc.commands.submit import submit, submitted_jobs
 
 TWO_NODES = {"nodes": 2, "tasks_per_node": 1}
 
@@ -29,6 +29,13 @@ class Cluster:
 
     def delta(self, *arguments, **options):
         return command(*arguments, launcher=self.prefix, **options)
+
+    def template(self, name, *arguments, options=(), cwd):
+        """Run a template as it is shipped, with one core on each node."""
+        environment = os.environ | {"DELTA_HPC_PYTHON": sys.executable}
+        options = "--ntasks-per-node=1", "--cpus-per-task=1", *options
+        self("sbatch", *options, ROOT / "slurm" / name, *arguments, env=environment, cwd=cwd)
+        self.drain()
 
     def drain(self):
         wait_for(lambda: not self("bash", "-c", "sleep 0.5; squeue --noheader"), 300)
@@ -107,28 +114,29 @@ def test_the_chain_on_two_nodes_gives_a_plain_runs_predictions(
     )
 
 
-@pytest.mark.parametrize("launcher", ["torchrun template", "srun with pmi2"])
+@pytest.mark.parametrize("launcher", ["train.sbatch", "train-torchrun.sbatch", "srun with pmi2"])
 def test_other_launchers_on_two_nodes(launcher, cluster, copied, finished, tmp_path):
     shutil.rmtree(copied.output / "models")
     shutil.rmtree(copied.output / "predictions")
     pipeline.graph(copied)
     path = saved(copied, tmp_path)
-    if launcher == "torchrun template":
-        environment = os.environ | {"DELTA_HPC_PYTHON": sys.executable}
-        cluster(
-            "sbatch",
-            "--cpus-per-task=1",
-            ROOT / "slurm/train-torchrun.sbatch",
-            path,
-            env=environment,
-            cwd=tmp_path,
-        )
-        cluster.drain()
+    if launcher.endswith(".sbatch"):
+        cluster.template(launcher, path, cwd=tmp_path)
     else:
         cluster("srun", "--mpi=pmi2", "--nodes=2", sys.executable, "-m", "delta_hpc", "train", path)
     assert "2 ranks" in (copied.output / "models/_stage.json").read_text()
     pipeline.predict(copied)
     assert_same_predictions(copied.output, finished.output, ROUNDING)
+
+
+def test_the_stage_template_works_on_its_own_as_an_array(cluster, copied, finished, tmp_path):
+    shutil.rmtree(copied.output / "predictions")
+    pipeline.graph(copied)
+    array = "--nodes=1", "--array=0-1"
+    cluster.template(
+        "stage.sbatch", "predict", saved(copied, tmp_path), options=array, cwd=tmp_path
+    )
+    assert_same_predictions(copied.output, finished.output)
 
 
 def test_at_its_time_limit_a_job_saves_requeues_itself_and_ends_with_the_undisturbed_result(
@@ -139,7 +147,7 @@ def test_at_its_time_limit_a_job_saves_requeues_itself_and_ends_with_the_undistu
         "import os, sys, time\n"
         "rank = 'train' in sys.orig_argv and 'srun' not in sys.orig_argv\n"
         "if rank and not os.environ.get('SLURM_RESTART_COUNT'):\n"
-        "    from delta_hpc.engine.trainer import Trainer\n"
+        "    from delta_hpc.training.trainer import Trainer\n"
         "    step = Trainer.step\n"
         "    Trainer.step = lambda self: time.sleep(5 * (self.schedule.step > 2)) or step(self)\n"
     )

@@ -3,11 +3,23 @@
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
-from support import BOX, SKY, clumps, eta, north_east, predicted, sky_config, sky_rows, write
+from support import (
+    BOX,
+    SKY,
+    clumps,
+    eta,
+    north_east,
+    predicted,
+    sky_config,
+    sky_rows,
+    vouch_for,
+    write,
+)
 
 from delta_hpc import pipeline
-from delta_hpc.engine.backend import choose_ops, randomise
-from delta_hpc.model.spec import Models, weights_path, write_tensors
+from delta_hpc.models.trained import weights_path, write_tensors
+from delta_hpc.training.backend import choose_ops, randomise
+from delta_hpc.workflow.run import Run
 
 N = 500
 TURN = Rotation.from_euler("z", 0.7).as_matrix()
@@ -33,11 +45,13 @@ def models(tmp_path_factory):
             folder, write(folder / "sky.parquet", sky_rows()), rest={"model": {"kind": kind}}
         )
         pipeline.train(config)
-        network = Models.load(config.output / "models").architecture.build(choose_ops("cpu"))
-        randomise(network, 5)
+        run = Run(config)
+        model = run.trained().architecture.build(choose_ops("cpu"))
+        randomise(model, 5)
         for fold in 0, 1:
-            weights = {name: value.numpy() for name, value in network.state_dict().items()}
-            write_tensors(weights_path(config.output / "models", fold), weights)
+            weights = {name: value.numpy() for name, value in model.state_dict().items()}
+            write_tensors(weights_path(run.models_folder, fold), weights)
+        vouch_for(run.models_folder)
         folders[kind] = config.output
     return folders
 

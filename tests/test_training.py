@@ -23,13 +23,11 @@ from support import (
 
 from delta_hpc import Config, Interrupted, pipeline
 from delta_hpc.cluster.ranks import World
-from delta_hpc.engine import checkpoint, feed, schedule
-from delta_hpc.engine.schedule import Recipe, Schedule
-from delta_hpc.engine.shares import balanced_edges
-from delta_hpc.engine.trainer import Trainer
 from delta_hpc.ops import cpu
-
-# Twenty updates can amplify float32 rounding about this far.
+from delta_hpc.training import checkpoint, feed, schedule
+from delta_hpc.training.schedule import Recipe, Schedule
+from delta_hpc.training.shares import balanced_cuts
+from delta_hpc.training.trainer import Trainer
 
 
 def history(output):
@@ -55,6 +53,9 @@ def test_three_ranks_with_unequal_shares_give_one_ranks_gradient(finished, tmp_p
     subprocess.run([*launcher, script, config, tmp_path / "three.npz"], check=True, timeout=200)
     three, one = dict(np.load(tmp_path / "three.npz")), gradients(finished, World())
     assert (three.pop("reductions"), one.pop("reductions")) == (1, 0)
+    assert (
+        three.pop("shares") == pytest.approx([0.85, 0.15, 0], abs=1e-3) and one.pop("shares") == 1
+    )
     for name, expected in one.items():
         assert np.linalg.norm(three[name] - expected) <= 1e-4 * np.linalg.norm(expected), name
 
@@ -151,7 +152,9 @@ def stop_at(monkeypatch, steps):
 
 @pytest.mark.parametrize("kind", ["equivariant", "paper"])
 def test_a_resumed_run_is_exact(kind, box_settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(schedule, "SMALLEST_PART_ROWS", 256)  # so that this box has parts to grow
+    monkeypatch.setattr(
+        schedule, "SMALLEST_BATCH_ROWS", 256
+    )  # so that this box has batches to grow
     train = {"steps": 12, "pretrain_steps": 6} if kind == "paper" else {"steps": "auto"}
     whole, resumed = (
         Config(output=tmp_path / n, **box_settings | {"model": {"kind": kind}, "train": train})
@@ -208,19 +211,19 @@ def test_a_run_resumes_on_another_number_of_ranks(finished, box_settings, tmp_pa
 
 
 @pytest.mark.parametrize("steps", [1, 2, 30, 400])
-def test_a_growing_schedule_visits_every_part_and_ends_on_all_galaxies(steps):
+def test_a_growing_schedule_visits_every_batch_and_ends_on_all_galaxies(steps):
     recipe = Recipe.of("equivariant", "growing", steps, "auto", 0)
-    position, used = Schedule(recipe.first_parts(10**6)), []
-    while not position.out_of_steps(recipe):
-        used.append((position.part(recipe), position.parts))
-        position.advance(recipe, None)
+    position, used = Schedule(recipe, recipe.first_batches(10**6)), []
+    while not position.out_of_steps:
+        used.append((position.batch, position.batches))
+        position.advance(None)
     assert len(used) == steps and set(used[-2:]) == {(0, 1)}
-    assert steps < 400 or sorted(used[:32]) == [(part, 32) for part in range(32)]
+    assert steps < 400 or sorted(used[:32]) == [(batch, 32) for batch in range(32)]
 
 
 @pytest.mark.parametrize(("count", "ranks"), [(3, 8), (8, 8), (9, 8), (50_000, 64)])
 def test_shares_cover_every_row_once_and_even_out_the_work(count, ranks):
     before = np.append(0, (1 + 2 * (np.arange(count) > 0.7 * count)).cumsum())
-    edges = balanced_edges(count, ranks, lambda edges: np.diff(before[edges]))
+    edges = balanced_cuts(count, ranks, lambda edges: np.diff(before[edges]))
     assert edges[0] == 0 and edges[-1] == count and (np.diff(edges) >= 0).all()
     assert np.diff(before[edges]).max() <= 1.1 * before[-1] / ranks + 3

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,19 +12,20 @@ from operations import DENSE_CASES, EDGE_CASES, EDGE_OPERATIONS, check_dense, ch
 from support import ROOT, clumps, sky_config, sky_rows, write
 
 from delta_hpc import InputError, pipeline
-from delta_hpc.catalog.columns import in_memory
 from delta_hpc.cluster.ranks import World
-from delta_hpc.engine.backend import check_kernels, choose_ops, randomise
-from delta_hpc.engine.budget import Budget
-from delta_hpc.engine.schedule import Recipe
-from delta_hpc.engine.train import Setup
+from delta_hpc.data.columns import in_memory
+from delta_hpc.data.folds import FoldMap
 from delta_hpc.geometry.space import Space
-from delta_hpc.graph.folds import FoldMap
-from delta_hpc.graph.neighbourhood import DEFAULTS
 from delta_hpc.graph.wide import wide_quadrupoles
-from delta_hpc.layout import Layout
-from delta_hpc.model.spec import Architecture
+from delta_hpc.models.architecture import Architecture
+from delta_hpc.models.kinds import kinds
 from delta_hpc.ops.plain import PlainOps
+from delta_hpc.training.backend import check_kernels, choose_ops, randomise
+from delta_hpc.training.budget import Budget
+from delta_hpc.training.schedule import Recipe
+from delta_hpc.training.setup import Setup
+from delta_hpc.training.trainer import Trainer
+from delta_hpc.workflow.run import Run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
 WORLD = World(gpu=0 if torch.cuda.is_available() else None)
@@ -53,37 +53,28 @@ def test_triton_quadrupoles_match_the_cpus(sky):
 
 
 def test_triton_passes_the_runs_self_check():
-    architecture, around = (
-        Architecture("equivariant", 16, [0], [1]),
-        replace(DEFAULTS["equivariant"], k=3),
-    )
-    assert check_kernels(choose_ops("cuda"), WORLD.device, architecture, around) < 1e-4
+    architecture = Architecture("equivariant", 16, [0], [1])
+    assert check_kernels(choose_ops("cuda"), WORLD.device, architecture, k=3) < 1e-4
 
 
-@pytest.mark.parametrize("kind", DEFAULTS)
+@pytest.mark.parametrize("kind", kinds())
 def test_triton_training_step_matches_the_plain_one(kind, tmp_path):
     config = sky_config(
         tmp_path, write(tmp_path / "sky.parquet", sky_rows(90)), rest={"graph": {"k": 5}}
     )
     pipeline.graph(config)
-    stores, results = [Layout(config).store(stage) for stage in ("ingest", "graph")], []
+    scene, results = Run(config).scene(), []
+    recipe = Recipe.of(kind, "full-batch", 1, 0, 0)
+    split = FoldMap.of(scene.targets.catalog, 2).split(0)
     for ops, world in (choose_ops("cuda"), WORLD), (PlainOps(), World()):
-        recipe, cells = Recipe.of(kind, "full-batch", 1, 0, 0), FoldMap.of(stores[0], 2).split(0)
-        trainer = Setup(*stores, ops, Budget(64), world).trainer(
-            Architecture(kind, 16, [], []), recipe, cells
+        trainer = Trainer(
+            Setup(scene, ops, Budget(64), world), Architecture(kind, 16), recipe, split
         )
-        randomise(trainer.network, 0)
-        trainer.weights.copy_(
-            torch.nn.utils.parameters_to_vector(trainer.network.parameters()).detach()
-        )
-        record, _ = trainer.step()
-        results.append(
-            (
-                record["loss"],
-                torch.cat([m.grad.flatten() for m in trainer.matrices]),
-                trainer.weights,
-            )
-        )
+        randomise(trainer.model, 0)
+        trainer.weights.take_from_model()
+        loss = trainer.step().record["loss"]
+        gradient = torch.cat([each.grad.flatten() for each in trainer.weights.parameters])
+        results.append((loss, gradient, trainer.weights.current))
     (loss, gradient, weights), (plain_loss, plain_gradient, plain_weights) = results
     assert loss == pytest.approx(plain_loss, rel=1e-5)
     assert (gradient - plain_gradient).norm() < 1e-4 * plain_gradient.norm()

@@ -13,24 +13,26 @@ import baseline
 import numpy as np
 import torch
 
-from delta_hpc.catalog.columns import in_memory
 from delta_hpc.cluster.ranks import World
-from delta_hpc.engine.backend import check_kernels, choose_ops
-from delta_hpc.engine.budget import plan_budget
-from delta_hpc.engine.feed import Feed
-from delta_hpc.engine.schedule import Recipe
-from delta_hpc.engine.trainer import Trainer
+from delta_hpc.data.columns import in_memory
+from delta_hpc.data.folds import Split
+from delta_hpc.data.schema import Column
 from delta_hpc.errors import InputError
 from delta_hpc.geometry.curve import hilbert_keys
 from delta_hpc.geometry.frames import from_angle
 from delta_hpc.geometry.space import Space
 from delta_hpc.graph.candidates import FaissFinder, TreeFinder
-from delta_hpc.graph.folds import Selection
-from delta_hpc.graph.neighbourhood import DEFAULTS
+from delta_hpc.graph.scene import Scene
 from delta_hpc.graph.search import find_neighbours
 from delta_hpc.graph.wide import shell_kernel, wide_quadrupoles
 from delta_hpc.mocks.universe import CELL, DENSITY, Universe
-from delta_hpc.model.spec import Architecture
+from delta_hpc.models.architecture import Architecture
+from delta_hpc.models.kinds import kinds
+from delta_hpc.training.backend import check_kernels, choose_ops
+from delta_hpc.training.budget import plan_budget
+from delta_hpc.training.schedule import Recipe
+from delta_hpc.training.setup import Setup
+from delta_hpc.training.trainer import Trainer
 
 
 def make_catalog(galaxies):
@@ -38,14 +40,9 @@ def make_catalog(galaxies):
     position = Universe(512, 0).cube(np.zeros(3, int), cells, DENSITY, rng).position
     position = position[hilbert_keys(position, position.min(axis=0), np.ptp(position)).argsort()]
     n, e = len(position), from_angle(rng.uniform(0, np.pi, len(position))).astype("f4")
-    catalog = in_memory(
+    return in_memory(
         Space(False), position=position, e=e, weight=np.ones(n, "f4"), cell=np.zeros(n, int)
     )
-    counts = [len(catalog.chunk_span(chunk)) for chunk in range(catalog.chunks)]
-    catalog.arrays["census"] = np.array(
-        [[chunk, 0, c, c, c] for chunk, c in enumerate(counts)], float
-    )
-    return catalog
 
 
 def by_chunk(name, catalog, work):
@@ -53,30 +50,29 @@ def by_chunk(name, catalog, work):
     start_s = time.perf_counter()
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         result = np.concatenate(
-            list(pool.map(work, map(catalog.chunk_span, range(catalog.chunks))))
+            list(pool.map(work, map(catalog.rows_of_chunk, range(catalog.chunks))))
         )
     print(f"{name} of {catalog.rows:,}: {time.perf_counter() - start_s:.2f} s", flush=True)
     return result
 
 
 def neighbours(catalog, kind, finder):
-    around = DEFAULTS[kind]
+    defaults = kinds()[kind]
     return by_chunk(
-        f"{finder.name}, k = {around.k},",
+        f"{finder.name}, k = {defaults.k},",
         catalog,
-        lambda rows: find_neighbours(catalog, rows, around.k, around.max_distance, finder)[0],
+        lambda rows: find_neighbours(catalog, rows, defaults.k, defaults.max_distance, finder)[0],
     )
 
 
 def step_seconds(kind, catalog, world, **graph):
-    ops, architecture = choose_ops(world.device), Architecture(kind, 16, [], [])
-    check_kernels(ops, world.device, architecture, DEFAULTS[kind])
-    budget = plan_budget(world, 10**11, "auto", DEFAULTS[kind].k, 16)
-    feed = Feed(
-        architecture.build(ops).to(world.device), catalog, in_memory(Space(False), **graph), budget
-    )
-    selections = (Selection(catalog, np.array([cell]), with_shapes=True) for cell in (0, 1))
-    trainer = Trainer(feed, *selections, Recipe.of(kind, "full-batch", 99, 0, 0), world)
+    ops, architecture = choose_ops(world.device), Architecture(kind, 16)
+    check_kernels(ops, world.device, architecture, kinds()[kind].k)
+    budget = plan_budget(world, 10**11, "auto", kinds()[kind].k, 16)
+    setup = Setup(Scene.of(catalog, in_memory(Space(False), **graph)), ops, budget, world)
+    every_cell, no_cell = np.array([0]), np.array([], int)
+    recipe = Recipe.of(kind, "full-batch", 99, 0, 0)
+    trainer = Trainer(setup, architecture, recipe, Split(every_cell, no_cell, no_cell))
     times = []
     for _ in range(8):
         start_s = time.perf_counter()
@@ -118,7 +114,7 @@ if __name__ == "__main__":
     )
     for compiled, target in ((False, 15), (True, 4))[: 1 + on_gpu]:
         base_s = baseline.step_seconds(
-            catalog.arrays["position"], np.zeros(catalog.rows), world.device, compiled
+            catalog.arrays[Column.POSITION], np.zeros(catalog.rows), world.device, compiled
         )
         print(
             f"paper step: {ours_s:.4f} s, {base_s / ours_s:.1f}x the baseline "

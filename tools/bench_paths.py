@@ -9,10 +9,9 @@ import fitsio
 import h5py
 import pyarrow.csv
 import pyarrow.parquet as pq
-from harness import box_config, delta, heading, make_box, row, stage_seconds, step_seconds
+from harness import FOLDERS, box_config, delta, heading, make_box, row, stage_seconds, step_seconds
 
 from delta_hpc import console, load_config, pipeline
-from delta_hpc.layout import FOLDERS
 
 NO_AVX512 = {
     "NUMBA_CPU_NAME": "haswell",
@@ -94,7 +93,7 @@ if __name__ == "__main__":
         heading("Command", "Seconds")
         row("--help", delta("--help").seconds)
         row("run", afresh(lambda: delta("run", config)).seconds)
-        for stage in [stage for stage in FOLDERS if stage != "explain"]:
+        for stage in FOLDERS:
             row(f"of which {stage}", stage_seconds(output, FOLDERS[stage]))
         for command in "run", "status", "plan", "explain":
             row(f"then {command}", delta(command, config).seconds)

@@ -13,12 +13,12 @@ from harness import box_config, heading, make_box, row
 from scipy.spatial import cKDTree
 
 from delta_hpc import Config, console, load_config, pipeline
-from delta_hpc.catalog import ingest
 from delta_hpc.cluster import resources
 from delta_hpc.cluster.ranks import World
 from delta_hpc.graph.build import build_graph
 from delta_hpc.graph.neighbourhood import Neighbourhood
-from delta_hpc.layout import Layout
+from delta_hpc.ingest import build as ingest
+from delta_hpc.workflow.run import Run
 
 
 def timed(work):
@@ -68,7 +68,7 @@ def cross_match(work, galaxies=2_000_000, shapes=10_000_000):
         result[0],
     )[1]
     _, whole_s = timed(lambda: pipeline.ingest(config))
-    store, rows = Layout(config).store("ingest"), np.arange(galaxies)
+    store, rows = Run(config).store("ingest"), np.arange(galaxies)
     ours = store.take("weight", rows)[store.take("id", rows).argsort()].astype(int) - 1
     within = separation.arcsec <= 1
     assert (ours[ours >= 0] == nearest[ours >= 0]).all() and set(ours[ours >= 0]) == set(
@@ -94,9 +94,7 @@ def neighbours(work, maker):
     for wide in False, True:
         shutil.rmtree(path := work / "neighbours/graph", ignore_errors=True)
         arguments = path, Neighbourhood(16, 40.0, wide), World(), resources.cores(), "tree"
-        seconds[wide] = timed(lambda a=arguments: build_graph(Layout(config).store("ingest"), *a))[
-            1
-        ]
+        seconds[wide] = timed(lambda a=arguments: build_graph(Run(config).store("ingest"), *a))[1]
     row(
         f"neighbours of {len(position):,}, store to store",
         "SciPy",

@@ -8,9 +8,7 @@ import json
 import shutil
 from pathlib import Path
 
-from harness import delta, heading, row, stage_seconds, step_seconds
-
-from delta_hpc.layout import FOLDERS
+from harness import FOLDERS, delta, heading, row, stage_seconds, step_seconds
 
 # Wider sky at the same depth, as a survey grows. Each has three shapes for each galaxy.
 FOOTPRINTS = {

@@ -13,14 +13,15 @@ from harness import heading, row
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from delta_hpc.catalog.columns import in_memory
-from delta_hpc.engine.backend import choose_ops
+from delta_hpc.data.columns import in_memory
 from delta_hpc.geometry.space import Space
-from delta_hpc.graph.neighbourhood import DEFAULTS
+from delta_hpc.graph.scene import Scene
 from delta_hpc.graph.tiles import cut_tile
 from delta_hpc.graph.wide import wide_quadrupoles
-from delta_hpc.model.spec import Architecture
+from delta_hpc.models.architecture import Architecture
+from delta_hpc.models.kinds import kinds
 from delta_hpc.ops import cuda, triton_shells
+from delta_hpc.training.backend import choose_ops
 
 POINTERS = {
     torch.float32: "*fp32",
@@ -45,11 +46,11 @@ def launches(widths):
     wide = wide_quadrupoles(
         catalog, rows, None, kernel=lambda *a: triton_shells.shell_sums("cpu", *a)
     )
-    for kind, around in DEFAULTS.items():
-        graph = in_memory(space, neighbours=np.zeros((40, around.k), np.int32), wide=wide)
+    for kind, defaults in kinds().items():
+        graph = in_memory(space, neighbours=np.zeros((40, defaults.k), np.int32), wide=wide)
         for width, properties in [(w, p) for w in widths for p in ([], [1, 1])]:
-            network = Architecture(kind, width, properties, properties).build(choose_ops("cuda"))
-            network(network.prepare(cut_tile(catalog, graph, rows))).sum().backward()
+            model = Architecture(kind, width, properties, properties).build(choose_ops("cuda"))
+            model(model.prepare(cut_tile(Scene.of(catalog, graph), rows))).sum().backward()
     return found.values()
 
 

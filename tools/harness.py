@@ -14,8 +14,10 @@ import psutil
 import yaml
 
 from delta_hpc.cluster import resources
+from delta_hpc.workflow.table import TABLE
 
 COMMAND = sys.executable, "-m", "delta_hpc"
+FOLDERS = {stage.name: stage.folder for stage in TABLE if not stage.optional}
 
 
 @dataclass

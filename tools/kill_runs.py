@@ -10,13 +10,12 @@ from collections import Counter
 from pathlib import Path
 
 import pyarrow.parquet as pq
-from harness import COMMAND, delta, stage_seconds
+from harness import COMMAND, FOLDERS, delta, stage_seconds
 
 from delta_hpc.cluster.claim import locked
-from delta_hpc.layout import FOLDERS
-from delta_hpc.pipeline import LOCK
+from delta_hpc.workflow.layout import LOCK
 
-STAGES = [stage for stage in FOLDERS if stage != "explain"]
+STAGES = list(FOLDERS)
 
 
 def result(output):

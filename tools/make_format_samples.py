@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from delta_hpc import Interrupted, load_config, pipeline
-from delta_hpc.engine.trainer import Trainer
-from delta_hpc.layout import FAILURE, RESOLVED
+from delta_hpc.training.trainer import Trainer
+from delta_hpc.workflow.layout import FAILURE, RESOLVED
+from delta_hpc.workflow.records import CONFIG_COPY
 
 CONFIG = """\
 output: {kind}
@@ -51,6 +52,6 @@ if __name__ == "__main__":
     except Interrupted:
         for stage in "catalog", "graph":
             shutil.rmtree(folder / "interrupted" / stage)
-    for name in RESOLVED, FAILURE:  # they hold absolute paths
-        for path in folder.glob(f"*/{name}"):
+    for name in RESOLVED, FAILURE, CONFIG_COPY:  # they hold absolute paths
+        for path in folder.rglob(name):
             path.unlink()

@@ -3,11 +3,12 @@
 import numpy as np
 from numba import njit
 
-from delta_hpc.catalog.columns import Columns
+from delta_hpc.constants import scientific
+from delta_hpc.data.columns import Columns
 from delta_hpc.graph.wide import cell_pairs
 
-EDGES = 10 ** np.linspace(-0.5, 1.25, 8)  # Mpc/h
-DEPTH = 20.0  # pairs are within this along the line of sight
+EDGES = 10 ** np.array(scientific([-0.5, -0.25, 0, 0.25, 0.5, 0.75, 1, 1.25]))  # Mpc/h
+DEPTH = scientific(20.0)  # Mpc/h: pairs are within this along the line of sight
 
 
 @njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
@@ -15,7 +16,7 @@ def _annuli(
     targets: np.ndarray,
     axes: np.ndarray,
     starts: np.ndarray,
-    sources: np.ndarray,
+    tracers: np.ndarray,
     spans: np.ndarray,
     squared_edges: np.ndarray,
 ) -> np.ndarray:
@@ -27,8 +28,8 @@ def _annuli(
         for start, stop in spans[cell]:
             for j in range(start, stop):
                 for axis in range(3):
-                    near[axis, filled] = sources[j, axis] - targets[starts[cell], axis]
-                near[3, filled] = sources[j, 3]
+                    near[axis, filled] = tracers[j, axis] - targets[starts[cell], axis]
+                near[3, filled] = tracers[j, 3]
                 filled += 1
         dx, dy, inside = np.empty(n, np.float32), np.empty(n, np.float32), np.empty(n, np.bool_)
         chosen = np.empty(n + 1, np.int64)
@@ -55,9 +56,10 @@ def _annuli(
     return out
 
 
-def annulus_sums(catalog: Columns, rows: np.ndarray) -> np.ndarray:
-    """[n, rings, 3]: the number of galaxies in each ring, and their summed spin-2 directions."""
-    out = np.zeros((len(rows), len(EDGES) - 1, 3))
-    for order, pairs in cell_pairs(catalog, rows, float(np.hypot(EDGES[-1], DEPTH))):
-        out[order] += _annuli(*pairs, (EDGES**2).astype(np.float32))
+def annulus_sums(position: np.ndarray, tracers: Columns) -> np.ndarray:
+    """[n, rings, 3]: the tracers in each ring around [n, 3] places, and their spin-2 directions."""
+    out = np.zeros((len(position), len(EDGES) - 1, 3))
+    if len(position):
+        for order, pairs in cell_pairs(position, tracers, float(np.hypot(EDGES[-1], DEPTH))):
+            out[order] += _annuli(*pairs, (EDGES**2).astype(np.float32))
     return out

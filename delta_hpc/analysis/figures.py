@@ -7,6 +7,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
+from delta_hpc.models.trained import Fit
+
 Data = dict[str, Any]
 
 STYLE: Any = {
@@ -97,7 +99,7 @@ def separations(match: Data) -> Figure:
     return figure
 
 
-def losses(history: list[Data], fits: list[Data]) -> Figure:
+def losses(history: list[Data], fits: list[Fit]) -> Figure:
     figure, (axes,) = _figure(1, 7.0)
     for fold, fit in enumerate(fits):
         steps = [r for r in history if r["fold"] == fold and r["phase"] == "likelihood"]
@@ -107,8 +109,8 @@ def losses(history: list[Data], fits: list[Data]) -> Figure:
         ):
             known = [(r["step"], r[key]) for r in steps if r[key] is not None]
             axes.plot(*np.reshape(known, (-1, 2)).T, color=f"C{fold}", **style)
-        if fit["validation_loss"] is not None:
-            axes.plot(fit["best_step"], fit["validation_loss"], "o", color=f"C{fold}")
+        if fit.validation_loss is not None:
+            axes.plot(fit.best_step, fit.validation_loss, "o", color=f"C{fold}")
     axes.set(xlabel="step", ylabel="loss, less that of a random guess")
     if len(fits) <= 10:
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))

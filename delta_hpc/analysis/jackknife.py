@@ -2,33 +2,43 @@
 
 import numpy as np
 
-from delta_hpc.graph.folds import REGIONS_PER_FOLD
+from delta_hpc.analysis.sums import Products, ShapeSums
+from delta_hpc.constants import scientific
+from delta_hpc.data.folds import REGIONS_PER_FOLD
 
 # Each fold's shapes trained the other folds' models, so a chance alignment between two folds is
 # counted from both sides. For a model that is linear in its training shapes this doubles the
 # variance exactly; for a strong signal it is an upper bound.
-MUTUAL_TRAINING = 2**0.5
+MUTUAL_TRAINING = scientific(2) ** 0.5
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """sum(top) / sum(bottom) over the first axis, the regions, and its jackknife error."""
-    regions, total = (bottom > 0).sum(axis=0), np.maximum(bottom.sum(axis=0), 1e-300)
+    regions = (bottom > 0).sum(axis=0)
+    total = np.maximum(bottom.sum(axis=0), 1e-300)
     mean = top.sum(axis=0) / total
     variance = np.square(top - mean * bottom).sum(axis=0) * regions / np.maximum(regions - 1, 1)
     return mean, np.sqrt(variance) / total
 
 
-def correlation(shapes: np.ndarray, predictor: np.ndarray) -> tuple[float, float]:
-    """The weighted mean of Re(conj(p) (e - mean e)), and its error.
+def _fold_totals(by_region: np.ndarray) -> np.ndarray:
+    """For each region, the sum over its fold."""
+    return by_region.reshape(-1, REGIONS_PER_FOLD).sum(axis=1).repeat(REGIONS_PER_FOLD)
 
-    For each region, `shapes` sums (w, w e1, w e2) and `predictor` (w p1, w p2, w p.e, (w p.e)²).
+
+def correlation(shapes: ShapeSums, template: Products) -> tuple[float, float]:
+    """The weighted mean of Re(conj(p) (e - mean e)), and its error, from sums [regions].
+
     Taking out each fold's mean e removes an additive bias. The error is never below plain shape
     noise, which protects a sample with few regions from a jackknife that is small by chance.
     """
-    folds = shapes.reshape(-1, REGIONS_PER_FOLD, 3).sum(axis=1).repeat(REGIONS_PER_FOLD, axis=0)
-    mean_e = folds[:, 1:] / np.maximum(folds[:, :1], 1e-300)
-    mean, error = ratio(predictor[:, 2] - (predictor[:, :2] * mean_e).sum(axis=1), shapes[:, 0])
-    return float(mean), float(max(error, np.sqrt(predictor[:, 3].sum()) / shapes[:, 0].sum()))
+    fold_weight = np.maximum(_fold_totals(shapes.weight), 1e-300)
+    mean_e1 = _fold_totals(shapes.e1) / fold_weight
+    mean_e2 = _fold_totals(shapes.e2) / fold_weight
+    unbiased = template.product - (template.p1 * mean_e1 + template.p2 * mean_e2)
+    mean, error = ratio(unbiased, shapes.weight)
+    shape_noise = np.sqrt(template.product_squared.sum()) / shapes.weight.sum()
+    return float(mean), float(max(error, shape_noise))
 
 
 def sigma(mean: float, error: float) -> float:

@@ -2,19 +2,22 @@
 
 import numpy as np
 
-from delta_hpc.catalog.columns import Columns
+from delta_hpc.constants import scientific
+from delta_hpc.data.columns import Columns
+from delta_hpc.data.schema import Column
 from delta_hpc.geometry import frames
 from delta_hpc.graph.search import find_neighbours
 
-GALAXIES = 120
+MAP_GALAXIES = scientific(120)
 
 
 def surroundings(catalog: Columns, centre: int) -> tuple[np.ndarray, np.ndarray]:
     """The sorted rows nearest to `centre`, and [n, 2] offsets in Mpc/h: x-y, or west-north."""
-    table, _ = find_neighbours(catalog, np.array([centre]), GALAXIES, None)
-    rows, space = np.sort(np.append(table[table >= 0], centre)), catalog.space
-    origin = catalog.take("position", np.array([centre]))
-    offsets = catalog.take("position", rows) - origin
+    table, _ = find_neighbours(catalog, np.array([centre]), MAP_GALAXIES, None)
+    rows = np.sort(np.append(table[table >= 0], centre))
+    space = catalog.space
+    origin = catalog.take(Column.POSITION, np.array([centre]))
+    offsets = catalog.take(Column.POSITION, rows) - origin
     if space.period:
         offsets -= space.period * np.rint(offsets / space.period)
     first, second = space.axes(origin)[0, :2] @ offsets.T

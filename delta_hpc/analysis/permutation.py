@@ -1,131 +1,170 @@
 """The permutation test: how much held-out accuracy is lost when one property is shuffled."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
-from delta_hpc.catalog.columns import Columns
 from delta_hpc.cluster import signals
 from delta_hpc.config import Explain
 from delta_hpc.console import progress
-from delta_hpc.engine.schedule import Recipe
-from delta_hpc.engine.train import Setup
-from delta_hpc.engine.trainer import Trainer
+from delta_hpc.constants import scientific
+from delta_hpc.data.columns import Columns
+from delta_hpc.data.folds import FoldMap, Split
+from delta_hpc.data.schema import Column, Index
+from delta_hpc.data.subsets import Subset
 from delta_hpc.geometry.frames import agreement
-from delta_hpc.graph.folds import SHAPES, FoldMap, Selection
+from delta_hpc.graph.scene import Points, Scene
 from delta_hpc.hashing import scramble
-from delta_hpc.model.spec import Models
+from delta_hpc.models.architecture import Architecture
+from delta_hpc.models.interface import TrainingTile
+from delta_hpc.models.trained import TrainedModels
+from delta_hpc.training.schedule import Recipe
+from delta_hpc.training.setup import Setup
+from delta_hpc.training.trainer import Trainer
 
-CONTROL, DENSITY = "noise (control)", "local density"
-POOL_ROWS = 2**16
-SIGNIFICANT_SIGMA = 3.0
+CONTROL = "noise (control)"
+DENSITY = "local density"
+FEWEST_SHAPES = scientific(1000)
+POOL_ROWS = scientific(65_536)
+SIGNIFICANT_SIGMA = scientific(3.0)
 
 
 class _Offered(Columns):
-    """The catalog with a noise control, and perhaps density, after its own properties.
+    """A catalog with a noise control, and perhaps density, after its own properties.
 
     A shuffled property takes each galaxy's value from a galaxy drawn from the whole catalog.
     """
 
-    def __init__(self, catalog: Columns, graph: Columns, density: bool) -> None:
-        super().__init__(catalog.arrays | {"properties": None}, catalog.attrs)
-        self.catalog, self.graph, self.density = catalog, graph, density
-        self.names = [*catalog.attrs["properties"], *[DENSITY] * density, CONTROL]
+    def __init__(self, galaxies: Points, with_density: bool) -> None:
+        catalog = galaxies.catalog
+        super().__init__(catalog.arrays | {Column.PROPERTIES: None}, catalog.attributes)
+        self.catalog = catalog
+        self.graph = galaxies.graph
+        self.with_density = with_density
+        added = [DENSITY, CONTROL] if with_density else [CONTROL]
+        self.names = catalog.attributes.properties + added
         self.shuffled: int | None = None
         self.seed = 0
         self.pool = self._properties(np.arange(0, catalog.rows, -(-catalog.rows // POOL_ROWS)))
 
-    def chunk(self, name: str, chunk: int) -> np.ndarray:
-        return self.catalog.chunk(name, chunk)
+    def chunk(self, column: Column, chunk: int) -> np.ndarray:
+        return self.catalog.chunk(column, chunk)
 
-    def index(self, name: str) -> np.ndarray:
-        return self.catalog.index(name)
+    def index(self, index: Index) -> np.ndarray:
+        return self.catalog.index(index)
 
     def _properties(self, rows: np.ndarray) -> np.ndarray:
-        columns = [self.catalog.take("properties", rows)] if "properties" in self.catalog else []
-        columns += [np.log(self.graph.take("density", rows))] if self.density else []
-        return np.column_stack([*columns, scramble(rows, self.seed, 1) / 2**31]).astype(np.float32)
+        columns = []
+        if Column.PROPERTIES in self.catalog:
+            columns.append(self.catalog.take(Column.PROPERTIES, rows))
+        if self.with_density:
+            columns.append(np.log(self.graph.take(Column.DENSITY, rows)))
+        columns.append(scramble(rows, self.seed, 1) / 2**31)
+        return np.column_stack(columns).astype(np.float32)
 
-    def take(self, name: str, rows: np.ndarray) -> np.ndarray:
-        if name != "properties":
-            return self.catalog.take(name, rows)
+    def take(self, column: Column, rows: np.ndarray) -> np.ndarray:
+        if column != Column.PROPERTIES:
+            return self.catalog.take(column, rows)
         values = self._properties(rows)
         if self.shuffled is not None:
-            values[:, self.shuffled] = self.pool[
-                scramble(rows, self.seed, 2) % len(self.pool), self.shuffled
-            ]
+            donors = scramble(rows, self.seed, 2) % len(self.pool)
+            values[:, self.shuffled] = self.pool[donors, self.shuffled]
         return values
 
+    def widened(self, architecture: Architecture) -> Architecture:
+        """An architecture that takes all these properties."""
+        own = self.attributes
+        added = self.pool[:, len(own.properties) :].astype(float)
+        return replace(
+            architecture,
+            property_mean=[*own.property_mean, *added.mean(axis=0)],
+            property_spread=[*own.property_spread, *(added.std(axis=0) + 1e-9)],
+        )
 
-def _some(fold_map: FoldMap, cells: np.ndarray, share: float) -> np.ndarray:
-    """A compact part of the cells."""
-    order = fold_map.region(cells).argsort(kind="stable")
-    return np.sort(cells[order[: max(1, round(share * len(cells)))]])
+
+def patches(catalog: Columns, fold_map: FoldMap, fold: int, share: float) -> Split:
+    """A compact part of each set of cells of a fold's split, with `share` of that set's shapes."""
+    census = catalog.census
+    shapes_in_cell = np.bincount(fold_map.cells.searchsorted(census.cell), census.shapes)
+
+    def patch(cells: np.ndarray) -> np.ndarray:
+        cells = cells[fold_map.region(cells).argsort(kind="stable")]  # regions are compact
+        shapes = shapes_in_cell[fold_map.cells.searchsorted(cells)]
+        before = shapes.cumsum() - shapes
+        return np.sort(cells[(shapes > 0) & (before < share * shapes.sum())])
+
+    return Split(*map(patch, fold_map.split(fold)))
 
 
-def _held_out_scores(trainer: Trainer, catalog: _Offered, test: Selection) -> np.ndarray:
-    """[properties, 2]: the loss of improvement in percent, and its variance from shape noise."""
-    feed, share = trainer.feed, trainer.world.share(len(test))
-    feed.clear()
+def _train(setup: Setup, architecture: Architecture, recipe: Recipe, split: Split) -> Trainer:
+    trainer = Trainer(setup, architecture, recipe, split)
+    trainer.start()
+    while not trainer.schedule.finished:
+        if trainer.step().stop:
+            with setup.world.together():
+                raise signals.interruption()
+    trainer.finish()
+    trainer.batches.feed.clear()
+    return trainer
 
-    def losses(tile: Data) -> Tensor:
-        scores = [agreement(trainer.network(tile), tile.direction, torch)]
+
+def _held_out_losses(trainer: Trainer, catalog: _Offered, test: Subset) -> np.ndarray:
+    """[2, properties]: the loss of improvement in percent, and its variance from shape noise."""
+    model, batches = trainer.model, trainer.batches
+
+    def losses(tile: TrainingTile) -> Tensor:
+        def score(inputs: Any) -> Tensor:
+            return agreement(model(inputs), tile.shapes.direction, torch)
+
+        shuffled = []
         for column in range(len(catalog.names)):
             catalog.shuffled = column
-            eta = trainer.network(feed.cut(tile.rows.cpu().numpy()))
-            scores.append(agreement(eta, tile.direction, torch))
+            shuffled.append(score(batches.feed.inputs(tile.rows.cpu().numpy())))
         catalog.shuffled = None
-        lost = 100 * (scores[0] - torch.stack(scores[1:])).double() / len(test)
-        return torch.stack([lost.sum(dim=1), lost.square().sum(dim=1)], dim=1).flatten()
+        lost = 100 * (score(tile.inputs) - torch.stack(shuffled)).double() / len(test)
+        return torch.stack([lost.sum(dim=1), lost.square().sum(dim=1)])
 
-    def tiles() -> Any:
-        catalog.shuffled = None
-        return feed.tiles("test", lambda: test.rows(share.start, share.stop))
+    def tiles() -> Iterator[TrainingTile]:
+        catalog.shuffled = None  # a device that ran out of memory may have left it set
+        return batches.tiles_of(test)
 
-    return trainer.total(tiles, losses, 2 * len(catalog.names)).reshape(-1, 2)
+    return batches.total(tiles, losses, (2, len(catalog.names)))
 
 
 def permutation_test(
-    setup: Setup, models: Models, recipe: Recipe, settings: Explain
+    setup: Setup, trained: TrainedModels, recipe: Recipe, settings: Explain
 ) -> list[dict[str, Any]] | None:
-    """For each property, over fresh trainings that take turns through the folds."""
-    shapes = setup.catalog.index("census")[:, SHAPES].sum()
-    if shapes < 1000:
+    """For each property, over fresh trainings that take turns through the folds.
+
+    None if there are too few shapes, or lines of sight, to tell anything.
+    """
+    galaxies, folds = setup.scene.targets, trained.fold_map.folds
+    census = galaxies.catalog.census
+    shapes = census.shapes.sum()
+    if shapes < FEWEST_SHAPES or len(np.unique(census.cell[census.shapes > 0])) < folds:
         return None
-    catalog = _Offered(setup.catalog, setup.graph, settings.density or not models.properties)
-    own, pool = len(models.properties), catalog.pool.astype(float)
-    architecture = replace(
-        models.architecture,
-        property_mean=[*catalog.attrs["property_mean"], *pool[:, own:].mean(axis=0)],
-        property_spread=[*catalog.attrs["property_spread"], *(pool[:, own:].std(axis=0) + 1e-9)],
-    )
-    fold_map, setup = FoldMap.of(catalog, models.fold_map.folds), replace(setup, catalog=catalog)
-    share, results = min(1, settings.galaxies * fold_map.folds / (fold_map.folds - 1) / shapes), []
+    catalog = _Offered(galaxies, with_density=settings.density or not trained.properties)
+    architecture = catalog.widened(trained.architecture)
+    setup = replace(setup, scene=Scene.of(catalog, galaxies.graph))
+    fold_map = FoldMap.of(catalog, folds)
+    training_shapes = shapes * (folds - 1) / folds
+    share = min(1, settings.galaxies / training_shapes)
+    results = []
     with progress("permutation test", settings.repeats) as advance:
         for repeat in range(settings.repeats):
-            fold, catalog.seed = repeat % fold_map.folds, recipe.seed + repeat
-            training, validation = (_some(fold_map, cells, share) for cells in fold_map.split(fold))
-            trainer = setup.trainer(
-                architecture, replace(recipe, seed=catalog.seed), (training, validation)
-            )
-            trainer.start_from_linear_fit()
-            while not trainer.schedule.finished:
-                if trainer.step()[1]:
-                    with setup.world.together():
-                        raise signals.interruption()
-            trainer.finish()
-            held_out = _some(fold_map, fold_map.cells[fold_map.fold(fold_map.cells) == fold], share)
-            results.append(
-                _held_out_scores(trainer, catalog, Selection(catalog, held_out, with_shapes=True))
-            )
+            catalog.seed = recipe.seed + repeat
+            split = patches(catalog, fold_map, repeat % folds, share)
+            trainer = _train(setup, architecture, replace(recipe, seed=catalog.seed), split)
+            test = Subset(catalog, split.held_out, with_shapes=True)
+            results.append(_held_out_losses(trainer, catalog, test))
             advance()
-    lost, variance = np.array(results).T
+    lost, variance = np.stack(results, axis=2)  # [properties, repeats] each
     # Repeats that test on the same fold share its shape noise.
-    noise = variance.mean(axis=1) / min(settings.repeats, fold_map.folds)
+    noise = variance.mean(axis=1) / min(settings.repeats, folds)
     errors = np.sqrt(np.maximum(lost.var(axis=1, ddof=1) / settings.repeats, noise))
     return [
         {

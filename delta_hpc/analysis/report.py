@@ -1,7 +1,6 @@
 """The report stage: one offline page, and each figure as PNG and PDF."""
 
 import base64
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,23 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from delta_hpc.analysis import correlation, figures, verdict
-from delta_hpc.analysis.evaluate import TYPICAL_SHEAR
+from delta_hpc.analysis.statistics import TYPICAL_SHEAR
+from delta_hpc.analysis.stored import (
+    DETAILS,
+    EVALUATION_FORMAT,
+    EXPLANATION,
+    EXPLANATION_FORMAT,
+    METRICS,
+    REPORT,
+)
 from delta_hpc.config import Config
 from delta_hpc.config_file import dump_config
+from delta_hpc.constants import scientific
 from delta_hpc.files import read_json, write_text
-from delta_hpc.model.spec import HISTORY, Models
+from delta_hpc.ingest import summary
+from delta_hpc.models.trained import TrainedModels
 
+REPORT_REVISION = scientific(1)
 DOTS_PER_INCH = 130
 MOST_CONFIG_CHARACTERS = 50_000
 
@@ -24,14 +34,13 @@ Data = dict[str, Any]
 
 
 def _figures(
-    ingested: Data, models: Models, metrics: Data, details: Data, explained: Data
+    ingested: Data, models: TrainedModels, metrics: Data, details: Data, explained: Data
 ) -> Iterator[tuple[str, Figure]]:
     sky = details["coverage"]["sky"]
     yield "coverage", figures.coverage(details["coverage"])
     if "separation_histogram" in (ingested["match"] or {}):
         yield "separations", figures.separations(ingested["match"])
-    history = [json.loads(line) for line in (models.folder / HISTORY).read_text().splitlines()]
-    yield "losses", figures.losses(history, models.fits)
+    yield "losses", figures.losses(models.history(), models.fits)
     yield "alignment_map", figures.alignment_map(details["map"], sky)
     if metrics["with_shape"]:
         yield "trends", figures.trends(metrics["trends"])
@@ -50,16 +59,15 @@ def _figures(
 def write_report(
     config: Config,
     ingested: Data,
-    models: Models,
+    models: TrainedModels,
     evaluation: Path,
     explanation: Path | None,
     folder: Path,
 ) -> None:
-    metrics, details = (
-        read_json(evaluation / "metrics.json"),
-        read_json(evaluation / "details.json"),
-    )
-    explained = read_json(explanation / "explanation.json") if explanation else {}
+    """Write the page and its figures into `folder`. `ingested` is the ingest stage's summary."""
+    metrics = EVALUATION_FORMAT.read(evaluation / METRICS)
+    details = read_json(evaluation / DETAILS)
+    explained = EXPLANATION_FORMAT.read(explanation / EXPLANATION) if explanation else {}
     images = {}
     with matplotlib.rc_context(figures.STYLE):
         for name, figure in _figures(ingested, models, metrics, details, explained):
@@ -77,6 +85,7 @@ def write_report(
     page = environment.get_template("report.html.jinja").render(
         name=config.output.name,
         verdict=verdict,
+        summary=summary,
         ingested=ingested,
         metrics=metrics,
         models=models,
@@ -88,4 +97,4 @@ def write_report(
         depth=correlation.DEPTH,
         config=dump_config(config)[:MOST_CONFIG_CHARACTERS],
     )
-    write_text(folder / "report.html", page)
+    write_text(folder / REPORT, page)

@@ -2,45 +2,11 @@
 
 from typing import Any
 
-DETECTED_SIGMA, HINT_SIGMA, NULL_SIGMA = 5.0, 3.0, 4.0
+from delta_hpc.constants import scientific
 
-
-def counted(counts: dict[str, int]) -> str:
-    return "; ".join(f"{reason}: {count:,}" for reason, count in counts.items() if count)
-
-
-def data_lines(ingested: dict[str, Any]) -> list[str]:
-    galaxies, match = ingested["galaxies"], ingested["match"]
-    lines = [
-        f"{galaxies:,} galaxies kept of {ingested['read']:,} rows; "
-        f"{ingested['with_shape']:,} have shapes."
-    ]
-    for title, counts in (
-        ("Dropped", ingested["dropped"]),
-        ("Kept without a shape", ingested["no_shape"]),
-        ("Missing property values, replaced by the mean", ingested["missing_properties"]),
-        (
-            "Also",
-            {"empty files": ingested["empty_files"], "rows without an ID": ingested["missing_ids"]},
-        ),
-    ):
-        if counted(counts):
-            lines.append(f"{title} ({counted(counts)}).")
-    if match:
-        lines.append(
-            f"{match['matched'] / galaxies:.1%} of the galaxies matched one of "
-            f"{match['shapes_read']:,} shape rows."
-        )
-    if match and "matched_by_chance" in match:
-        lines[-1] += (
-            f" The median separation is {match['median_separation_arcsec']:.2f} arcsec, and a "
-            f"shifted copy matches {match['matched_by_chance'] / galaxies:.2%}."
-        )
-        if match["matched_by_chance"] > match["matched"] / 2:
-            lines.append(
-                "Warning: chance explains most matches. Check the positions and the radius."
-            )
-    return lines
+DETECTED_SIGMA = scientific(5.0)
+HINT_SIGMA = scientific(3.0)
+NULL_SIGMA = scientific(4.0)
 
 
 def headline(metrics: dict[str, Any]) -> str:
@@ -57,7 +23,8 @@ def headline(metrics: dict[str, Any]) -> str:
 def warnings(metrics: dict[str, Any]) -> list[str]:
     if metrics["detection_sigma"] is None:
         return []
-    found, check = [], metrics["frame_check"]
+    found = []
+    check = metrics["frame_check"]
     if better := check["fits_better"]:
         found.append(
             f"The shapes fit the frame {better['frame']} better than the declared "

@@ -39,7 +39,8 @@ def is_locked(path: Path) -> bool:
 def locked(path: Path, *, shared: bool = False, wait: bool = False) -> Iterator[int]:
     """Yield the descriptor. A child process that inherits it holds the lock too."""
     deadline_s = time.monotonic() + PATIENCE_S
-    with path.open("a+") as file:
+    # A shared lock needs no more than reading, which is all that `status` may be allowed.
+    with path.open("r" if shared else "a+") as file:
         while not _try_lock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX):
             if not wait and time.monotonic() > deadline_s:
                 raise InputError(

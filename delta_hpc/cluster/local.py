@@ -47,7 +47,9 @@ def run_team(arguments: list[str], size: int, folder: Path, inherit: list[int]) 
         if status and -status in signals.STOP_SIGNALS:  # it came before the rank could catch it
             raise signals.interruption()
         if status:
-            cause = " It was killed, likely for memory: lower compute.memory_gb." * (status == -9)
+            cause = ""
+            if status == -signal.SIGKILL:
+                cause = " It was killed, likely for memory: lower compute.memory_gb."
             raise DeltaError(f"Rank {rank} ended with status {status}.{cause} Run again to resume.")
 
 

@@ -23,7 +23,7 @@ def site_profile(site: str) -> dict[str, Any]:
 
 
 def fill(
-    template: str, options: dict[str, Any], setup: list[str], python: str, config: Path
+    template: str, options: dict[str, Any], setup: list[str], python: str, arguments: list[str]
 ) -> str:
     """The template with its resources and settings replaced. sbatch has no quoting to rely on."""
     lines = []
@@ -35,7 +35,7 @@ def fill(
                 f"slurm.{name}: {value!r} holds characters that sbatch cannot take. Remove them."
             )
         lines.append(f"#SBATCH --{name}={value}")
-    lines += ["", *setup, f"python={shlex.quote(python)}", f"set -- {shlex.quote(str(config))}", ""]
+    lines += ["", *setup, f"python={shlex.quote(python)}", f"set -- {shlex.join(arguments)}", ""]
     return _FILLED.sub(lambda _: "\n".join(lines), (TEMPLATES / f"{template}.sbatch").read_text())
 
 

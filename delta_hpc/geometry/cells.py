@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-FINEST_LEVEL = 20
+from delta_hpc.constants import scientific
+
+FINEST_LEVEL = scientific(20)
 OUTSIDE = -1
 
 

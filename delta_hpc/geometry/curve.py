@@ -3,7 +3,9 @@
 import numpy as np
 from numba import njit
 
-BITS = 21
+from delta_hpc.constants import scientific
+
+CURVE_BITS = scientific(21)
 
 
 def _state_machine() -> np.ndarray:
@@ -33,7 +35,7 @@ def _keys(cells: np.ndarray) -> np.ndarray:
     for i in range(len(cells)):
         x, y, z = cells[i, 0], cells[i, 1], cells[i, 2]
         key = state = 0
-        for bit in range(BITS - 1, -1, -1):
+        for bit in range(CURVE_BITS - 1, -1, -1):
             octant = (x >> bit & 1) | (y >> bit & 1) << 1 | (z >> bit & 1) << 2
             state = _STATES[np.uint64((state & ~7) + octant)]
             key = key << 3 | state & 7
@@ -43,5 +45,5 @@ def _keys(cells: np.ndarray) -> np.ndarray:
 
 def hilbert_keys(position: np.ndarray, corner: np.ndarray, side: float) -> np.ndarray:
     """Non-negative int64 keys of [n, 3] positions inside the cube from `corner`."""
-    cells = ((position - corner) * (2**BITS / side)).astype(np.int64, order="C")
-    return _keys(np.clip(cells, 0, 2**BITS - 1, out=cells))
+    cells = ((position - corner) * (2**CURVE_BITS / side)).astype(np.int64, order="C")
+    return _keys(np.clip(cells, 0, 2**CURVE_BITS - 1, out=cells))

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from delta_hpc.constants import scientific
 from delta_hpc.errors import InputError
 
-MAX_REDSHIFT = 20.0
-HUBBLE_DISTANCE = 2997.92458
+MAX_REDSHIFT = scientific(20.0)
+HUBBLE_DISTANCE = scientific(2997.92458)  # Mpc/h
 _LOG_GRID = np.linspace(0, np.log1p(MAX_REDSHIFT), 8193)
 
 

@@ -1,1 +1,1 @@
-"""Neighbour search, wide quadrupoles, folds, and tiles with halos."""
+"""Neighbour search, wide quadrupoles, and tiles with their margins."""

@@ -8,6 +8,3 @@ class Neighbourhood:
     k: int
     max_distance: float | None  # Mpc/h
     wide: bool  # whether it uses the wide quadrupoles
-
-
-DEFAULTS = {"equivariant": Neighbourhood(16, 40.0, True), "paper": Neighbourhood(10, None, False)}

@@ -7,10 +7,15 @@ alone, so neither the block size nor the candidate search can change the table.
 import numpy as np
 from numba import njit
 
-from delta_hpc.catalog.columns import Columns, chunk_bounds
+from delta_hpc.constants import scientific
+from delta_hpc.data.columns import Columns, bounding_box
+from delta_hpc.data.schema import Column
 from delta_hpc.graph.candidates import Finder, TreeFinder
-from delta_hpc.graph.margins import Sources, gather
+from delta_hpc.graph.nearby import Nearby, gather
 
+# The density takes a sphere's squared radius, in (Mpc/h)², to lie between these.
+SMALLEST_SQUARE = scientific(1e-4)
+LARGEST_SQUARE = scientific(1e10)
 _MOST_PAIRS = 2**21  # candidates held at once
 
 
@@ -24,11 +29,11 @@ def nearest_image(offset: float, period: float) -> float:
 @njit(cache=True, nogil=True)
 def _rank(
     which: np.ndarray,
-    rows: np.ndarray,
+    own_rows: np.ndarray,
     position: np.ndarray,
     candidates: np.ndarray,
-    source_rows: np.ndarray,
-    source_position: np.ndarray,
+    tracer_rows: np.ndarray,
+    tracer_position: np.ndarray,
     period: float,
     table: np.ndarray,
     squares: np.ndarray,
@@ -40,11 +45,11 @@ def _rank(
         while filled and table[i, filled - 1] < 0:
             filled -= 1
         for c in candidates[n]:
-            if c < 0 or c >= len(source_rows) or source_rows[c] == rows[i]:
+            if c < 0 or c >= len(tracer_rows) or tracer_rows[c] == own_rows[i]:
                 continue
-            row, square = source_rows[c], 0.0
+            row, square = tracer_rows[c], 0.0
             for axis in range(3):
-                square += nearest_image(source_position[c, axis] - position[i, axis], period) ** 2
+                square += nearest_image(tracer_position[c, axis] - position[i, axis], period) ** 2
             if square > squares[i, k - 1]:
                 continue
             at = filled
@@ -59,79 +64,103 @@ def _rank(
 
 
 class _Block:
-    def __init__(self, catalog: Columns, rows: np.ndarray, k: int, max_distance: float) -> None:
-        self.catalog, self.rows, self.k, self.max_distance = catalog, rows, k, max_distance
-        self.position = catalog.take("position", rows)
+    """Some targets, with the nearest tracers that have been found for them so far."""
+
+    def __init__(
+        self, targets: Columns, rows: np.ndarray, tracers: Columns, k: int, max_distance: float
+    ) -> None:
+        self.tracers = tracers
+        self.k = k
+        self.max_distance = max_distance
+        self.position = targets.take(Column.POSITION, rows)
+        # A target that is also a tracer is not its own neighbour.
+        self.own_rows = rows if targets is tracers else np.full(len(rows), -1)
         self.table = np.full((len(rows), k), -1, np.int32)
         # An empty slot holds the limit, so the last slot always bounds what can still get in.
         self.squares = np.full((len(rows), k), float(max_distance) ** 2)
 
-    def absorb(
-        self, which: np.ndarray, sources: Sources, centre: np.ndarray, finder: Finder
-    ) -> None:
+    def absorb(self, which: np.ndarray, nearby: Nearby, centre: np.ndarray, finder: Finder) -> None:
         """Fetch more candidates until none that is left out could displace a neighbour."""
-        query = finder.index(sources.image - centre, self.max_distance)
-        m, period = self.k + 1 + finder.spare, float(self.catalog.space.period)
+        query = finder.index(nearby.image - centre, self.max_distance)
+        m = self.k + 1 + finder.spare
         while len(which):
             unproved = []
             for some in np.array_split(which, -(-len(which) * m // _MOST_PAIRS)):
                 found, floor = query(self.position.take(some, axis=0) - centre, m)
                 _rank(
                     some,
-                    self.rows,
+                    self.own_rows,
                     self.position,
                     found,
-                    *sources[:2],
-                    period,
+                    nearby.rows,
+                    nearby.position,
+                    float(self.tracers.space.period),
                     self.table,
                     self.squares,
                 )
                 unproved.append(some[floor <= self.squares[some, -1]])
-            if m >= len(sources.rows):
+            if m >= len(nearby.rows):
                 return
-            which, m = np.concatenate(unproved), min(4 * m, len(sources.rows))
+            which = np.concatenate(unproved)
+            m = min(4 * m, len(nearby.rows))
+
+    def _widest_reach(self) -> float:
+        """How far around the targets a box must reach to hold every possible neighbour."""
+        if period := self.tracers.space.period:
+            return min(self.max_distance, period / 2)
+        corners = np.concatenate([*self.tracers.bounds, bounding_box(self.position)])
+        return min(self.max_distance, float(np.ptp(corners, axis=0).max()))
 
     def search(self, finder: Finder) -> None:
-        """Widen the margin until each galaxy's farthest neighbour is nearer than its edge."""
-        bounds, period = self.catalog.index("bounds"), self.catalog.space.period
-        everything = period / 2 or float((bounds[:, 1].max(0) - bounds[:, 0].min(0)).max())
-        widest = min(self.max_distance, everything)
-        which = np.arange(len(self.rows))
-        extent = np.ptp(chunk_bounds(self.position), axis=0).max()
-        margin = max(1.2 * extent * (self.k / max(len(self.rows), 8 * self.k)) ** (1 / 3), 1e-3)
+        """Widen a box around the targets until each one's farthest neighbour is inside it."""
+        widest = self._widest_reach()
+        count = len(self.position)
+        which = np.arange(count)
+        extent = np.ptp(bounding_box(self.position), axis=0).max()
+        reach = max(1.2 * extent * (self.k / max(count, 8 * self.k)) ** (1 / 3), 1e-3)
         while len(which):
-            margin = widest if margin > 0.7 * widest else margin
+            reach = widest if reach > 0.7 * widest else reach
             position = self.position.take(which, axis=0)
-            low, high = chunk_bounds(position) + (margin + 1e-6) * np.array([[-1], [1]])
-            for sources in gather(self.catalog, low, high, pile=self.k + 1):
-                self.absorb(which, sources, (low + high) / 2, finder)
-            if margin == widest:
+            low, high = bounding_box(position) + (reach + 1e-6) * np.array([[-1], [1]])
+            for nearby in gather(self.tracers, low, high, pile=self.k + 1):
+                self.absorb(which, nearby, (low + high) / 2, finder)
+            if reach == widest:
                 return
-            beyond = self.squares[which, -1] > margin**2
+            beyond = self.squares[which, -1] > reach**2
             which, position = which[beyond], position[beyond]
             room = np.minimum(position - low, high - position).min(axis=1, initial=np.inf)
             which = which[self.squares[which, -1] > (room - 1e-6) ** 2]
             needed = np.sqrt(self.squares[which, -1].max(initial=0))
-            margin = min(4 * margin, needed + 1e-6)
+            reach = min(4 * reach, needed + 1e-6)
 
 
 def find_neighbours(
-    catalog: Columns,
+    targets: Columns,
     rows: np.ndarray,
     k: int,
     max_distance: float | None,
     finder: Finder | None = None,
+    tracers: Columns | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The [n, k] table of `rows`, nearest first and -1 where there is none, and a density.
+    """The k nearest `tracers` within `max_distance` Mpc/h of some targets, or the nearest others.
 
-    The density, in (h/Mpc)³, is that of the sphere that was needed to find the neighbours.
+    Returns
+    -------
+    table
+        [n, k] int32 rows of the tracers, nearest first, and -1 where there is none.
+    density
+        [n] in (h/Mpc)³, of the sphere that was needed to find them.
     """
     finder = finder or TreeFinder()
-    table, density = np.empty((len(rows), k), np.int32), np.empty(len(rows), np.float32)
+    table = np.empty((len(rows), k), np.int32)
+    density = np.empty(len(rows), np.float32)
     for start in range(0, len(rows), finder.block_rows):
         span = slice(start, start + finder.block_rows)
-        block = _Block(catalog, rows[span], k, max_distance or np.inf)
+        block = _Block(targets, rows[span], tracers or targets, k, max_distance or np.inf)
         block.search(finder)
-        volume = 4 / 3 * np.pi * np.clip(block.squares[:, -1], 1e-4, 1e10) ** 1.5
-        table[span], density[span] = block.table, ((block.table >= 0).sum(axis=1) + 1) / volume
+        volume = (
+            4 / 3 * np.pi * np.clip(block.squares[:, -1], SMALLEST_SQUARE, LARGEST_SQUARE) ** 1.5
+        )
+        table[span] = block.table
+        density[span] = ((block.table >= 0).sum(axis=1) + 1) / volume
     return table, density

@@ -1,28 +1,58 @@
-"""Tiles: any set of owned rows, with the halo that the network's layers reach."""
+"""Tiles: any set of targets, with the margin of tracers that a model's layers reach."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch_geometric.data import Data
+from torch import Tensor
 
-from delta_hpc.catalog.columns import Columns
+from delta_hpc.data.schema import Column
 from delta_hpc.geometry.space import NO_SHEAR, Shear
-from delta_hpc.graph.halos import edge_geometry, halo
+from delta_hpc.graph.margins import edge_geometry, find_margin
+from delta_hpc.graph.scene import Scene
 
 
-def cut_tile(catalog: Columns, graph: Columns, owned: np.ndarray, shear: Shear = NO_SHEAR) -> Data:
-    """Everything that a model may see of the distinct rows `owned`. It holds no shapes.
+@dataclass(frozen=True)
+class Tile:
+    """Everything that a model may see of n targets. It holds no shapes.
 
-    `sizes[h]` rows lie within h hops. `neighbours` and `squares` cover all but the last hop,
-    `properties` all rows, and `spin2` and `wide` the owned rows.
+    Its nodes are the targets, and then the tracers one hop away, two hops away, and so on. All but
+    the last hop have edges: those are the first m nodes. Offsets are on the axes of the node that
+    receives the edge.
     """
-    rows, sizes, table = halo(graph, owned)
-    position, space = catalog.take("position", rows), catalog.space
-    axes = space.axes(position[: len(table)], shear)
-    squares, spin2 = edge_geometry(position, table, axes, float(space.period), len(owned))
-    arrays = {"rows": rows, "neighbours": table, "squares": squares, "spin2": spin2}
-    if "properties" in catalog:
-        arrays["properties"] = catalog.take("properties", rows)
-    if "wide" in graph:
-        arrays["wide"] = graph.take("wide", owned)
-    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    return Data(num_nodes=len(rows), sizes=sizes, **tensors)
+
+    sizes: list[int]  # how many nodes lie within 0, 1, 2, ... hops: n first, and all last
+    neighbours: Tensor  # [m, k] int32 nodes, nearest first; -1 where there is none
+    squares: Tensor  # [m, k, 3] squared separations in (Mpc/h)²: 3D, across and along the sight
+    spin2: Tensor  # [n, k, 2] cos and sin of twice the angle to each neighbour; 0 without one
+    properties: Tensor | None  # [nodes, P] as stored: NaN where missing
+    wide: Tensor | None  # [n, 3, shells] as `Column.WIDE`
+
+
+def cut_tile(scene: Scene, rows: np.ndarray, shear: Shear = NO_SHEAR) -> Tile:
+    """The tile of the targets `rows`, with offsets as they would look under `shear`."""
+    targets, tracers = scene.targets, scene.tracers
+    margin = find_margin(scene, rows)
+
+    def of_nodes(column: Column) -> np.ndarray:
+        own = targets.catalog.take(column, rows)
+        return np.concatenate([own, tracers.catalog.take(column, margin.rows)])
+
+    position, space = of_nodes(Column.POSITION), tracers.catalog.space
+    axes = space.axes(position[: len(margin.neighbours)], shear)
+    squares, spin2 = edge_geometry(
+        position, margin.neighbours, axes, float(space.period), len(rows)
+    )
+    properties = wide = None
+    if Column.PROPERTIES in targets.catalog:
+        properties = torch.from_numpy(of_nodes(Column.PROPERTIES))
+    if Column.WIDE in targets.graph:
+        wide = torch.from_numpy(targets.graph.take(Column.WIDE, rows))
+    return Tile(
+        sizes=margin.sizes,
+        neighbours=torch.from_numpy(margin.neighbours),
+        squares=torch.from_numpy(squares),
+        spin2=torch.from_numpy(spin2),
+        properties=properties,
+        wide=wide,
+    )

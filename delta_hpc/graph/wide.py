@@ -13,26 +13,28 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from delta_hpc.catalog.columns import Columns, chunk_bounds, in_memory
+from delta_hpc.constants import scientific
+from delta_hpc.data.columns import Columns, bounding_box, in_memory
+from delta_hpc.data.schema import WIDE_TERMS, Column
 from delta_hpc.errors import DeltaError
 from delta_hpc.geometry.space import NO_SHEAR, Shear, Space
-from delta_hpc.graph.margins import gather
+from delta_hpc.graph.nearby import gather
 from delta_hpc.ops import numba_shells
 
-KNOTS = np.array([0.0, 1, 2, 4, 7, 12, 20, 30, 40])  # Mpc/h
+KNOTS = np.array(scientific([0, 1, 2, 4, 7, 12, 20, 30, 40]), float)  # Mpc/h
 SHELLS = len(KNOTS) - 2
 CELLS_TO_REACH = 2
 COLUMNS = (2 * CELLS_TO_REACH + 1) ** 2
 # A cell with more galaxies is summed in this many clumps, so a pile-up costs linear time.
-MOST_PER_CELL = 8192
+MOST_PER_CELL = scientific(8192)
 
 # (*CellPairs, squared knots) -> [n, 3, shells]
 ShellKernel = Callable[..., np.ndarray]
 
 
 @njit(cache=True, nogil=True)
-def _spans(cells: np.ndarray, source_cells: np.ndarray, row: int, plane: int) -> np.ndarray:
-    """For each target cell, the run of sorted sources in each column of cells around it."""
+def _spans(cells: np.ndarray, tracer_cells: np.ndarray, row: int, plane: int) -> np.ndarray:
+    """For each target cell, the run of sorted tracers in each column of cells around it."""
     spans = np.empty((len(cells), COLUMNS, 2), np.int64)
     side = 2 * CELLS_TO_REACH + 1
     for column in range(COLUMNS):
@@ -40,7 +42,7 @@ def _spans(cells: np.ndarray, source_cells: np.ndarray, row: int, plane: int) ->
         for end, along in enumerate((-CELLS_TO_REACH, CELLS_TO_REACH + 1)):
             at = 0
             for c, cell in enumerate(cells):
-                while at < len(source_cells) and source_cells[at] < cell + shift + along:
+                while at < len(tracer_cells) and tracer_cells[at] < cell + shift + along:
                     at += 1
                 spans[c, column, end] = at
     return spans
@@ -63,21 +65,21 @@ def _clumped(points: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 class CellPairs(NamedTuple):
-    """Targets and sources sorted by cell, with the sources that are near each cell of targets."""
+    """Targets and tracers sorted by cell, with the tracers that are near each cell of targets."""
 
     targets: np.ndarray  # [n, 3]
     axes: np.ndarray  # [n or 1, 3, 3]
     target_starts: np.ndarray  # [cells + 1]
-    sources: np.ndarray  # [m, 4]: a position and a weight
-    spans: np.ndarray  # [cells, COLUMNS, 2]: runs of sources
+    tracers: np.ndarray  # [m, 4]: a position and a weight
+    spans: np.ndarray  # [cells, COLUMNS, 2]: runs of tracers
 
 
 def cell_pairs(
-    catalog: Columns, rows: np.ndarray, reach: float, shear: Shear = NO_SHEAR
+    position: np.ndarray, tracers: Columns, reach: float, shear: Shear = NO_SHEAR
 ) -> Iterator[tuple[np.ndarray, CellPairs]]:
-    """The order of the targets `rows`, and batches that hold all their pairs within `reach`."""
-    cell_size, position = reach / CELLS_TO_REACH, catalog.take("position", rows)
-    low, high = chunk_bounds(position) + reach * np.array([[-1], [1]])
+    """The order of targets at [n, 3] `position`, and batches of pairs within `reach` Mpc/h."""
+    cell_size = reach / CELLS_TO_REACH
+    low, high = bounding_box(position) + reach * np.array([[-1], [1]])
     corner = np.floor(low / cell_size).astype(np.int64) - 1
     _, ny, nz = np.floor(high / cell_size).astype(np.int64) + 2 - corner
 
@@ -90,31 +92,35 @@ def cell_pairs(
 
     order, cells = by_cell(position)
     targets, starts = position.take(order, axis=0), _starts(cells)
-    axes = np.ascontiguousarray(catalog.space.axes(targets, shear), np.float32)
-    for sources in gather(catalog, low, high):
-        source_order, source_cells = by_cell(sources.image)
-        points, source_cells = _clumped(sources.image.take(source_order, axis=0), source_cells)
-        spans = _spans(cells[starts[:-1]], source_cells, nz, ny * nz)
+    axes = np.ascontiguousarray(tracers.space.axes(targets, shear), np.float32)
+    for nearby in gather(tracers, low, high):
+        tracer_order, tracer_cells = by_cell(nearby.image)
+        points, tracer_cells = _clumped(nearby.image.take(tracer_order, axis=0), tracer_cells)
+        spans = _spans(cells[starts[:-1]], tracer_cells, nz, ny * nz)
         yield order, CellPairs(targets, axes, starts, points, spans)
 
 
 def wide_quadrupoles(
-    catalog: Columns,
+    targets: Columns,
     rows: np.ndarray,
     max_distance: float | None,
     shear: Shear = NO_SHEAR,
     kernel: ShellKernel = numba_shells.shell_sums,
+    tracers: Columns | None = None,
 ) -> np.ndarray:
-    """[n, 3, SHELLS]: counts, and both parts of the quadrupoles.
+    """[n, 3, SHELLS]: counts, and both parts of the quadrupoles, of `tracers` or of the others.
 
-    A shell that reaches past `max_distance`, or half a periodic box, stays 0.
+    A shell that reaches past `max_distance` Mpc/h, or half a periodic box, stays 0.
     """
-    out = np.zeros((len(rows), 3, SHELLS), np.float32)
-    limit = min(max_distance or np.inf, catalog.space.period / 2 or np.inf)
+    out = np.zeros((len(rows), WIDE_TERMS, SHELLS), np.float32)
+    limit = min(max_distance or np.inf, targets.space.period / 2 or np.inf)
     knots = KNOTS[: KNOTS.searchsorted(limit, "right")]
-    if len(knots) > 2 and len(rows):
-        for order, pairs in cell_pairs(catalog, rows, knots[-1] / (1 - np.hypot(*shear)), shear):
-            out[order, :, : len(knots) - 2] += kernel(*pairs, (knots**2).astype(np.float32))
+    shells = len(knots) - 2
+    if shells > 0 and len(rows):
+        position = targets.take(Column.POSITION, rows)
+        reach = knots[-1] / (1 - np.hypot(*shear))
+        for order, pairs in cell_pairs(position, tracers or targets, reach, shear):
+            out[order, :, :shells] += kernel(*pairs, (knots**2).astype(np.float32))
     return out
 
 

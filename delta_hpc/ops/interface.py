@@ -1,6 +1,7 @@
 """What the models may ask of a back end.
 
 Dimensions: n receiving rows, m >= n sending rows, k neighbours, F edge inputs, C channels.
+C is 16, 32, 64, ... in the sums over edges; `dense` takes any width, and is fastest at those.
 A weight is one matrix [inputs + 1, outputs] whose last row is the bias.
 """
 

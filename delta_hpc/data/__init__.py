@@ -1,0 +1,1 @@
+"""The stores and their schema, the census, folds and survey tiles."""

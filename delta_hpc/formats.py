@@ -1,0 +1,57 @@
+"""Versions of what is stored, and the migrations that open older ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from delta_hpc.errors import InputError
+from delta_hpc.files import read_json, write_json
+
+Content = dict[str, Any]
+# From one version's content to the next one's. It also gets the path that the content came from.
+Migration = Callable[[Content, Path], Content]
+
+VERSION_KEY = "format"
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of stored thing. To change what it holds, append a migration.
+
+    >>> def add_unit(content, path):
+    ...     return content | {"unit": "Mpc/h"}
+    >>> lengths = Format(migrations=(add_unit,))
+    >>> lengths.version
+    2
+    >>> lengths.opened({"format": 1, "side": 500}, Path("box.json"))
+    {'side': 500, 'unit': 'Mpc/h', 'format': 2}
+    """
+
+    migrations: tuple[Migration, ...] = ()  # from version 1 to 2, from 2 to 3, and so on
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def stamped(self, content: Content) -> Content:
+        return content | {VERSION_KEY: self.version}
+
+    def opened(self, content: Content, path: Path) -> Content:
+        """`content`, of any version up to this one, as this version would have stored it."""
+        found = content.get(VERSION_KEY, 0)
+        if not isinstance(found, int) or not 1 <= found <= self.version:
+            raise InputError(
+                f"{path} has format version {found}, and this release reads versions up to "
+                f"{self.version}. Upgrade delta-hpc."
+            )
+        content = {key: value for key, value in content.items() if key != VERSION_KEY}
+        for migrate in self.migrations[found - 1 :]:
+            content = migrate(content, path)
+        return self.stamped(content)
+
+    def read(self, path: Path) -> Content:
+        return self.opened(read_json(path), path)
+
+    def write(self, path: Path, content: Content) -> None:
+        write_json(path, self.stamped(content))

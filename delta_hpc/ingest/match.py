@@ -1,0 +1,247 @@
+"""Give each galaxy its shape from a second survey, out of core.
+
+The galaxies are indexed in shards on disk, and the shape files stream past them once. Each galaxy
+then picks its nearest shape. A shape that several picked goes to the nearest of them, and the
+others stay unmatched: their next-nearest shape would belong to another object.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from delta_hpc.cluster.tasks import Pool
+from delta_hpc.config import Shapes
+from delta_hpc.errors import InputError
+from delta_hpc.geometry.space import wrap
+from delta_hpc.ingest import ids, runs, zones
+from delta_hpc.ingest.clean import DROPPED, check_units
+from delta_hpc.ingest.parts import Parts
+from delta_hpc.ingest.scan import Job
+from delta_hpc.ingest.tally import Tally
+
+SEPARATION_BINS = 50
+_SHIFTED = -1  # the shape serial of a pair with the shifted copy
+
+
+def shift_arcsec(radius_arcsec: float) -> float:
+    return max(120, 10 * radius_arcsec)
+
+
+@dataclass(frozen=True)
+class _Match:
+    work: Path
+    parts: Parts
+    shapes: Shapes
+    shard_starts: tuple[int, ...] = ()
+    pairs: tuple[Path, ...] = ()
+
+    def files(self, name: str) -> list[Path]:
+        return [self.work / f"{name}-{i}.arrow" for i in range(len(self.parts))]
+
+    def _keys(self, table: pa.Table) -> np.ndarray:
+        if self.shapes.id:
+            return ids.keys(table["id"].combine_chunks())
+        ra, dec = runs.column(table, "c0"), runs.column(table, "c1")
+        return zones.zone_keys(ra, dec, self.shapes.match_arcsec)
+
+    def _with_comparable_ids(self, table: pa.Table) -> pa.Table:
+        return ids.with_ids_as(table, self.parts.id_type) if self.shapes.id else table
+
+    def key_part(self, part: int) -> dict[str, Any]:
+        wanted = ["serial", "id"] if self.shapes.id else ["serial", "c0", "c1", "c2"]
+        table = self._with_comparable_ids(self.parts.load(part).select(wanted))
+        runs.write_sorted(self.files("keyed")[part], table, self._keys(table))
+        return vars(self._extent(table))
+
+    def _extent(self, table: pa.Table) -> Tally:
+        tally = Tally()
+        if not self.shapes.id:
+            tally.observe("RA", runs.column(table, "c0"))
+            tally.observe("Dec", runs.column(table, "c1"))
+        elif len(table):
+            tally.note("example ID", [str(table["id"][0])])
+        return tally
+
+    def write_shard(self, shard: int) -> None:
+        """On the sky a shard also holds the zone on either side, so each shape needs only one."""
+        margin = 0 if self.shapes.id else 2 << zones.RA_BITS
+        start, stop = (*self.shard_starts, runs.MAX_KEY - margin)[shard : shard + 2]
+        table = runs.read_range(self.files("keyed"), (start - margin, stop + margin))
+        tie_breaks = ["serial"] if self.shapes.id else ["c0", "c1", "c2", "serial"]
+        table = table.take(runs.order(runs.column(table, "key"), table, tie_breaks))
+        if not self.shapes.id:  # of galaxies at one spot only the first can win a shape
+            moved = runs.firsts(runs.column(table, "c0")) | runs.firsts(runs.column(table, "c1"))
+            table = table.filter(moved).drop_columns("c2")
+        runs.write(self.files("shard")[shard], table)
+
+    def _pairs(self, galaxies: pa.Table, shapes: pa.Table) -> list[pa.Table]:
+        keys = runs.column(galaxies, "key")
+
+        def pairs(galaxy: np.ndarray, shape: np.ndarray, separation: np.ndarray) -> pa.Table:
+            table = shapes.drop_columns(["id"] if self.shapes.id else ["c0", "c1"]).take(shape)
+            table = runs.with_column(table, "key", runs.column(galaxies, "serial")[galaxy])
+            return runs.with_column(table, "separation", separation)
+
+        if self.shapes.id:
+            first, last = (
+                keys.searchsorted(runs.column(shapes, "key"), s) for s in ("left", "right")
+            )
+            shape = np.repeat(np.arange(len(shapes)), last - first)
+            galaxy = first[shape] + np.arange(len(shape)) - shape.searchsorted(shape)
+            same = pc.equal(galaxies["id"].take(galaxy), shapes["id"].take(shape)).to_numpy()
+            return [pairs(galaxy[same], shape[same], np.zeros(same.sum()))]
+        radius = self.shapes.match_arcsec
+        places = [runs.column(galaxies, "c0"), runs.column(galaxies, "c1")]
+        ra, dec = runs.column(shapes, "c0"), runs.column(shapes, "c1")
+        moved_ra = wrap(ra + shift_arcsec(radius) / 3600 / np.cos(np.radians(dec)), 360)
+        moved_ra.flags.writeable = False  # like Arrow's arrays, so that Numba compiles once
+        real = pairs(*zones.pairs_within(keys, places, [ra, dec], radius))
+        chance = pairs(*zones.pairs_within(keys, places, [moved_ra, dec], radius))
+        chance = runs.with_column(chance, "serial", np.full(len(chance), _SHIFTED))
+        return [real, chance.select(real.column_names)]
+
+    def stream(self, job: Job) -> dict[str, Any]:
+        tally, written = Tally(), []
+        for number, table in enumerate(job.batches(tally, self.work)):
+            table = self._with_comparable_ids(table)
+            tally.add(vars(self._extent(table)))
+            keys = self._keys(table)
+            order = np.argsort(keys)
+            table = runs.with_column(table, "key", keys).take(order)
+            edges = [*keys[order].searchsorted(self.shard_starts), len(table)]
+            found = [
+                pairs
+                for path, start, stop in zip(self.files("shard"), edges, edges[1:])
+                if stop > start
+                for pairs in self._pairs(runs.read(path), table.slice(start, stop - start))
+                if len(pairs)
+            ]
+            if found:
+                written.append(f"pairs-{job.number}-{number}.arrow")
+                pairs = pa.concat_tables(found)
+                runs.write_sorted(self.work / written[-1], pairs, runs.column(pairs, "key"))
+        return {"tally": vars(tally), "files": written}
+
+    def pick_shapes(self, part: int) -> int:
+        """Each galaxy's nearest shape. Returns how many galaxies the shifted copy matched."""
+        table = runs.read_range(self.pairs, self.parts.serials[part])
+        shifted = runs.column(table, "serial") == _SHIFTED
+        by_chance = len(np.unique(runs.column(table, "key")[shifted]))
+        table = table.filter(~shifted)
+        nearest = _best_for_each(table, "key", ["separation", "e1", "e2", "serial"])
+        if self.shapes.id and len(nearest) < len(table):
+            galaxies = self.parts.load(part)
+            serials = np.sort(runs.column(table, "key"))
+            twice = pc.is_in(galaxies["serial"], pa.array(serials[~runs.firsts(serials)]))
+            raise InputError(
+                f"shapes.id: IDs such as {galaxies['id'].filter(twice)[:3].to_pylist()} have "
+                "several rows in the shape files. Keep one of each with shapes.where."
+            )
+        nearest = runs.with_column(nearest, "galaxy", runs.column(nearest, "key"))
+        by_shape = runs.hashed(runs.column(nearest, "serial"))
+        runs.write_sorted(self.files("picked")[part], nearest, by_shape)
+        return by_chance
+
+    def settle(self, i: int) -> list[int]:
+        """Each shape's nearest galaxy. Returns a histogram of the separations."""
+        table = runs.read_range(self.files("picked"), runs.even_ranges(len(self.parts))[i])
+        table = _best_for_each(table, "serial", ["separation", "galaxy"])
+        shapes = table.drop_columns(["serial", "galaxy", "separation"])
+        runs.write_sorted(self.files("matched")[i], shapes, runs.column(table, "galaxy"))
+        share = np.minimum(runs.column(table, "separation") / self.shapes.match_arcsec, 1)
+        return np.histogram(share, SEPARATION_BINS, (0, 1))[0].tolist()
+
+
+def _best_for_each(table: pa.Table, owner: str, preferences: list[str]) -> pa.Table:
+    owners = runs.column(table, owner)
+    order = runs.order(owners, table, preferences)
+    return table.take(order[runs.firsts(owners[order])])
+
+
+def _no_match(shapes: Shapes, galaxies: Tally, others: Tally) -> InputError:
+    def extent(tally: Tally) -> str:
+        if shapes.id:
+            return f"IDs such as {tally.labels.get('example ID', ['none'])[0]}"
+        return "RA {:.4f} to {:.4f} and Dec {:.4f} to {:.4f}".format(
+            *tally.ranges["RA"], *tally.ranges["Dec"]
+        )
+
+    if others.counts["read"] == sum(others.under(DROPPED).values()):
+        return InputError(
+            f"No row of the shape files is left: {others.counts['read']:,} were read, and "
+            f"dropped for {others.under(DROPPED)}. Check shapes.files and shapes.where."
+        )
+    if shapes.id:
+        cause = "The two columns likely come from different ID schemes: match by position."
+    elif others.ranges["RA"][1] < 6.3 < galaxies.ranges["RA"][1]:
+        cause = "The shapes' positions are likely in radians, and must be in degrees."
+    elif others.ranges["RA"][1] <= 24 < galaxies.ranges["RA"][0]:
+        cause = "The footprints do not overlap, or the shapes' RA is in hours and not degrees."
+    elif any(
+        a[1] < b[0] or b[1] < a[0]
+        for a, b in ((galaxies.ranges[n], others.ranges[n]) for n in ("RA", "Dec"))
+    ):
+        cause = (
+            "The footprints do not overlap: check the files, and whether ra and dec are swapped."
+        )
+    else:
+        cause = (
+            f"They overlap, so an astrometric offset likely exceeds shapes.match_arcsec "
+            f"({shapes.match_arcsec:g}): raise it."
+        )
+    return InputError(
+        f"No galaxy matches a shape. The galaxies have {extent(galaxies)}; the shapes have "
+        f"{extent(others)}. {cause}"
+    )
+
+
+def cross_match(
+    pool: Pool, work: Path, parts: Parts, shapes: Shapes, jobs: list[Job]
+) -> tuple[list[Path], dict[str, Any]]:
+    """Runs of shape columns keyed by the galaxy's serial, and the figures of the match."""
+    match, each = _Match(work, parts, shapes), range(len(parts))
+    galaxies, others = Tally(), Tally()
+    for extent in pool.map("indexing galaxies", match.key_part, each):
+        galaxies.add(extent)
+    match = replace(match, shard_starts=tuple(runs.splitters(match.files("keyed"), len(parts))))
+    pool.map("writing the index", match.write_shard, range(len(match.shard_starts)))
+    streamed = pool.map("matching shapes", match.stream, jobs)
+    for result in streamed:
+        others.add(result["tally"])
+    check_units(shapes, others)
+    match = replace(match, pairs=tuple(work / f for result in streamed for f in result["files"]))
+    if not match.pairs:
+        raise _no_match(shapes, galaxies, others)
+    by_chance = sum(pool.map("picking nearest shapes", match.pick_shapes, each))
+    histogram = np.sum(pool.map("settling shared shapes", match.settle, each), axis=0)
+    if not histogram.any():
+        raise _no_match(shapes, galaxies, others)
+    figures = {
+        "shapes_read": others.counts["read"],
+        "shapes_dropped": others.under(DROPPED),
+        "matched": int(histogram.sum()),
+    }
+    if not shapes.id:
+        edges_arcsec = np.linspace(0, shapes.match_arcsec, SEPARATION_BINS + 1)
+        below = np.append(0, histogram.cumsum()) / histogram.sum()
+        figures |= {
+            "radius_arcsec": shapes.match_arcsec,
+            "matched_by_chance": by_chance,
+            "median_separation_arcsec": float(np.interp(0.5, below, edges_arcsec)),
+            "separation_histogram": histogram.tolist(),
+        }
+    return match.files("matched"), figures
+
+
+def attach(table: pa.Table, matched: pa.Table) -> pa.Table:
+    """Add the matched shapes' columns to a part: 0 or NaN for a galaxy without one."""
+    rows = runs.column(table, "serial").searchsorted(runs.column(matched, "key"))
+    for name in matched.drop_columns("key").column_names:
+        values = np.full(len(table), np.nan if name.startswith("property") else 0, np.float32)
+        values[rows] = runs.column(matched, name)
+        table = table.append_column(name, [values])
+    return table

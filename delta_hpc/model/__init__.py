@@ -1,1 +1,0 @@
-"""The two networks and the von Mises distribution."""

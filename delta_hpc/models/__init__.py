@@ -1,0 +1,1 @@
+"""The interface of a model, the models themselves, and what they are built from."""

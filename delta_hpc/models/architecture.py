@@ -1,0 +1,28 @@
+"""What a model is built from. This module needs no torch until one is built."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from delta_hpc.models.kinds import model_class
+
+if TYPE_CHECKING:
+    from delta_hpc.models.interface import Model
+    from delta_hpc.ops.interface import Ops
+
+
+@dataclass(frozen=True)
+class Architecture:
+    kind: str
+    width: int
+    # Of each property in the training catalog.
+    property_mean: list[float] = field(default_factory=list)
+    property_spread: list[float] = field(default_factory=list)
+
+    def build(self, ops: "Ops", seed: int = 0) -> "Model":
+        """A model on the CPU, with random weights that depend on `seed` alone."""
+        import torch
+
+        model = model_class(self.kind)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return model(ops, self)

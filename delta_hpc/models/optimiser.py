@@ -1,0 +1,52 @@
+"""Shampoo: each weight matrix's gradient is whitened from both sides.
+
+The update is a smooth function of the gradients, so ranks and tiles change it only by rounding.
+That is not so for SOAP, whose eigenvectors are arbitrary wherever gradients have low rank.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from delta_hpc.constants import scientific
+
+MOMENTUM = scientific(0.9)
+MEMORY = scientific(0.95)
+DAMPING = scientific(0.01)  # of the mean eigenvalue
+
+
+def _whitener(covariance: np.ndarray) -> np.ndarray:
+    """The damped inverse square root, at a size that leaves white noise as it is."""
+    values, vectors = np.linalg.eigh(covariance / (covariance.trace() / len(covariance) + 1e-100))
+    scales = (values + DAMPING) ** -0.5
+    return (vectors * (scales / np.sqrt(np.mean(scales**2)))) @ vectors.T
+
+
+class Shampoo(torch.optim.Optimizer):
+    """For matrices on the CPU. A step moves each entry by about `lr`, as Adam's does."""
+
+    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for matrix in group["params"]:
+                update = self._update(self.state[matrix], matrix.grad.double().numpy())
+                values = matrix.detach().numpy()
+                values -= group["lr"] * (update + group["weight_decay"] * values)
+
+    @staticmethod
+    def _update(state: dict[str, Tensor], gradient: np.ndarray) -> np.ndarray:
+        def average(name: str, value: Any, memory: float) -> np.ndarray:
+            kept = state.setdefault(name, torch.zeros(np.shape(value), dtype=torch.float64)).numpy()
+            kept += (1 - memory) * (value - kept)
+            return kept / (1 - memory ** int(state["step"]))
+
+        state["step"] = state.get("step", torch.zeros(())) + 1
+        left = _whitener(average("left", gradient @ gradient.T, MEMORY))
+        right = _whitener(average("right", gradient.T @ gradient, MEMORY))
+        power = average("power", np.mean((left @ gradient @ right) ** 2), MEMORY)
+        return left @ average("momentum", gradient, MOMENTUM) @ right / (np.sqrt(power) + 1e-10)

@@ -1,0 +1,1 @@
+"""Applying trained models: the ensemble, the shear response and the Parquet files."""

@@ -1,0 +1,1 @@
+"""The training loop, its schedule, the shares of ranks, and checkpoints."""

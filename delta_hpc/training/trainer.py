@@ -1,0 +1,110 @@
+"""The steps that fit one model, and the choice of the weights that are kept."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from delta_hpc.constants import scientific
+from delta_hpc.data.folds import Split
+from delta_hpc.models.architecture import Architecture
+from delta_hpc.models.interface import Step
+from delta_hpc.training.batches import Batches
+from delta_hpc.training.gradient import Gradients, StepSums
+from delta_hpc.training.schedule import Recipe, Schedule
+from delta_hpc.training.setup import Setup
+from delta_hpc.training.weights import Weights
+
+TRAINING_REVISION = scientific(1)
+# A model replaces its baseline only once it beats it by this many standard errors.
+EVIDENCE_SIGMA = scientific(1.5)
+
+
+class Chosen(NamedTuple):
+    """The step whose weights have validated best."""
+
+    step: int = 0
+    loss: float | None = None
+
+
+class Outcome(NamedTuple):
+    record: dict[str, Any]  # a line of the history
+    stop: bool  # whether some rank got a signal to stop
+
+
+class Trainer:
+    def __init__(
+        self, setup: Setup, architecture: Architecture, recipe: Recipe, split: Split
+    ) -> None:
+        self.world = setup.world
+        self.recipe = recipe
+        self.model = architecture.build(setup.ops, recipe.seed).to(self.world.device)
+        self.batches = Batches(setup, self.model, split)
+        self.weights = Weights(self.model)
+        self.gradients = Gradients(self.weights, self.batches)
+        self._first_batches = recipe.first_batches(len(self.batches.training))
+        self.schedule = Schedule(recipe, self._first_batches)
+        self.chosen = Chosen()
+        self._arrange_batches()
+
+    def _arrange_batches(self) -> None:
+        self.batches.arrange(self.schedule.batches, self._first_batches)
+
+    def start(self) -> None:
+        """Before the first step, unless a checkpoint is restored."""
+        self.model.start(self.batches)
+        self.weights.take_from_model()
+
+    def _consider(self, sums: StepSums) -> float:
+        """Keep the average weights if they validate best so far. Returns their loss."""
+        loss = sums.validation_loss / self.batches.validation_weight
+        error = sums.validation_variance**0.5 / self.batches.validation_weight
+        required_gain = 0 if self.chosen.step else EVIDENCE_SIGMA * error
+        if self.chosen.loss is None or loss < self.chosen.loss - required_gain:
+            self.chosen = Chosen(self.schedule.step, loss)
+            self.weights.best.copy_(self.weights.average)
+        return loss
+
+    def step(self) -> Outcome:
+        """One update, or the validation that follows the last."""
+        schedule = self.schedule
+        step = Step(schedule.step, schedule.pretraining, self.recipe.seed)
+        batch = None if schedule.out_of_steps else (schedule.batch, schedule.batches)
+        validate = schedule.validates
+        gradient, sums = self.gradients.of(step, batch, validate)
+        validation_loss = None
+        if validate and len(self.batches.validation):
+            validation_loss = self._consider(sums)
+        record = {
+            "step": step.number,
+            "phase": "pretrain" if step.pretraining else "likelihood",
+            "share": 1 / schedule.batches if batch else 0,
+            "loss": sums.loss / sums.weight if sums.weight else None,
+            "validation_loss": validation_loss,
+        }
+        if batch:
+            if step.number == self.recipe.pretrain_steps:  # from here on the loss is another
+                self.weights.restart_optimiser()
+            self.weights.update(gradient, step)
+            # Without shapes to validate on the loss counts as 0: nothing shows that steps help.
+            schedule.advance((validation_loss or 0.0) if validate else None)
+            self._arrange_batches()
+        else:
+            schedule.finished = True
+        return Outcome(record, stop=sums.stop_requests > 0)
+
+    def finish(self) -> None:
+        """Leave the kept weights in the model."""
+        if len(self.batches.validation) or self.model.has_baseline:
+            self.weights.put_in_model(self.weights.best)
+        else:  # nothing to choose by, and the start is only random
+            self.weights.put_in_model(self.weights.average)
+
+    def snapshot(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        state = {"schedule": self.schedule.to_json(), "chosen": self.chosen._asdict()}
+        return self.weights.to_arrays(), state
+
+    def restore(self, arrays: dict[str, np.ndarray], state: dict[str, Any]) -> None:
+        self.weights.restore(arrays)
+        self.schedule = Schedule.from_json(self.recipe, state["schedule"])
+        self.chosen = Chosen(**state["chosen"])
+        self._arrange_batches()

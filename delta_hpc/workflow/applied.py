@@ -1,0 +1,58 @@
+"""`predict.model`: another run's models, and whether they suit this config."""
+
+from pathlib import Path
+
+from delta_hpc.config import Config
+from delta_hpc.errors import InputError
+from delta_hpc.models.kinds import kinds
+from delta_hpc.workflow.method import Method
+from delta_hpc.workflow.records import Record
+
+
+def find_models(other: Path, folder_name: str) -> tuple[Path, Record]:
+    """In a run's output folder, or in a folder of models itself. Their checksums are checked."""
+    folder = other / folder_name if (other / folder_name).is_dir() else other
+    record = Record.read(folder)
+    if record is None or "properties" not in record.labels:
+        raise InputError(
+            f"predict.model: {other} holds no finished models. Name the output folder of a "
+            "run whose train stage is done."
+        )
+    if path := record.damaged_file(folder):
+        raise InputError(f"predict.model: {path} is missing or damaged. Restore it.")
+    return folder, record
+
+
+def _columns(properties: list[str]) -> list[str]:
+    """A column of text gives an input for each class, such as `TYPE = EXP`."""
+    return list(dict.fromkeys(name.partition(" = ")[0].lower() for name in properties))
+
+
+def method_of(models: Record, config: Config) -> Method:
+    """That which made the models. Refuses a config that contradicts it."""
+    method = Method.from_settings(models.ingredients.settings)
+    if method.kind not in kinds():
+        raise InputError(
+            f"predict.model: its models are of the kind {method.kind}, which this installation "
+            f"does not have. It has {', '.join(kinds())}."
+        )
+    for key, value in config.graph.model_dump(include={"k", "max_distance"}).items():
+        learnt = getattr(method.neighbourhood, key)
+        if value not in ("auto", learnt):
+            raise InputError(
+                f"graph.{key} is {value}, but the models of predict.model were trained with "
+                f"{learnt}. Leave the key out."
+            )
+    properties = models.labels["properties"]
+    if _columns(properties) != _columns(config.properties):
+        raise InputError(
+            f"The models of predict.model need the properties {properties}, in that order, but "
+            f"this config gives {config.properties}."
+        )
+    for name, value in method.shell_constants.items():
+        if (learnt := models.ingredients.constants.get(name)) != value:
+            raise InputError(
+                f"The models of predict.model were trained on wide quadrupoles with {name} = "
+                f"{learnt}, and this version of delta-hpc has {value}. Train them again."
+            )
+    return method

@@ -1,0 +1,70 @@
+"""Every reason to refuse a command that can be known before it changes anything."""
+
+from delta_hpc.errors import InputError
+from delta_hpc.workflow import previous
+from delta_hpc.workflow.layout import refuse_foreign_results
+from delta_hpc.workflow.records import describe_changes
+from delta_hpc.workflow.run import Run, State
+from delta_hpc.workflow.stage import Placement, Request, Stage
+from delta_hpc.workflow.table import RUN, STAGES
+
+
+def _may_do(command: str, stage: Stage) -> bool:
+    return not stage.precious or command in (RUN, stage.name)
+
+
+def _not_by_this_command(run: Run, stage: Stage, state: State) -> InputError:
+    why = f" ({state.explanation})" if state.reasons else ""
+    return InputError(
+        f"The {stage.folder} for this config in {run.root} are {state.name}{why}. Nothing was "
+        f"changed. Run `delta-hpc {stage.name}` or `delta-hpc run` first, with the same overrides."
+    )
+
+
+def check_config(run: Run, command: str, stages: list[Stage]) -> None:
+    """What shows without reading the catalog."""
+    for stage in stages:
+        settings = stage.settings(run)
+        if not stage.needs:
+            stage.inputs(run)  # it refuses files that are not there
+        if _may_do(command, stage):
+            continue
+        known = [record for _, record in previous.known_results(run, stage)]
+        if not any(record.ingredients.settings == settings for record in known):
+            refuse_foreign_results(run.root)
+            state = State("missing")
+            if record := run.record(stage.name):
+                changes = describe_changes(record.ingredients.settings, settings)
+                state = State("stale", tuple(changes))
+            raise _not_by_this_command(run, stage, state)
+
+
+def check_shared_output(run: Run, stages: list[Stage]) -> None:
+    """The tasks of an array must find everything done but the stage that they share."""
+    for stage in stages:
+        if stage.placement is Placement.ARRAY:
+            return
+        if not (state := run.state(stage.name)).done:
+            raise InputError(
+                f"The {stage.name} stage is {state.name}, and tasks that share an output cannot "
+                f"redo it. Run `delta-hpc {stage.name}` first."
+            )
+
+
+def check_against_catalog(run: Run, command: str, stages: list[Stage], request: Request) -> None:
+    """The rest. The catalog must be up to date, or staged."""
+    redone: set[str] = set()
+    for stage in stages:
+        if any(name in redone and not STAGES[name].is_cache for name in stage.needs):
+            state = State("stale")
+        else:
+            state = run.state(stage.name)
+        if state.done:
+            continue
+        redone.add(stage.name)
+        if stage.precious and previous.find(run, stage):
+            continue
+        if not _may_do(command, stage):
+            raise _not_by_this_command(run, stage, state)
+        if stage.check:
+            stage.check(run, request)

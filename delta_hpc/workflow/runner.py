@@ -1,0 +1,131 @@
+"""Bringing a command's stages up to date: plan first, refuse first, and only then change anything.
+
+Whether the models suit a config depends on which galaxies it keeps. So a new catalog is built
+beside the old one, and takes its place only once the whole command is known to be possible.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import groupby
+
+from delta_hpc import console
+from delta_hpc.cluster import ranks, signals
+from delta_hpc.cluster.ranks import World
+from delta_hpc.config import Config
+from delta_hpc.errors import DeltaError, InputError, explained
+from delta_hpc.files import write_json
+from delta_hpc.workflow import commit, previous, refusals, upgrade
+from delta_hpc.workflow.layout import FAILURE, claim, committing, no_commits
+from delta_hpc.workflow.perform import perform
+from delta_hpc.workflow.run import Run
+from delta_hpc.workflow.stage import Request, Stage
+from delta_hpc.workflow.table import chain
+from delta_hpc.workflow.team import perform_on_team, team_size
+
+
+class _Runner:
+    def __init__(self, config: Config, command: str, request: Request, world: World) -> None:
+        self.config = config
+        self.command = command
+        self.request = request
+        self.world = world
+        self.stages = chain(command, config)
+        self.shared = request.parts > 1  # with the other tasks of an array
+        self.locks: list[int] = []
+
+    def claim_output(self, stack: ExitStack) -> None:
+        with no_commits(self.config.output):
+            refusals.check_config(Run(self.config), self.command, self.stages)
+        self.locks.append(stack.enter_context(claim(self.config.output, shared=self.shared)))
+
+    @contextmanager
+    def _noting_failure(self, stages: list[Stage]) -> Iterator[None]:
+        """Leave the cause for `status`, under the first of `stages` that is not done."""
+        try:
+            with explained():
+                yield
+        except Exception as error:
+            path = self.config.output / FAILURE
+            with suppress(OSError, InputError):
+                if self.world.leads or not path.exists():
+                    run = Run(self.config)
+                    unfinished = (s for s in stages[:-1] if not run.state(s.name).done)
+                    failure = {
+                        "stage": next(unfinished, stages[-1]).name,
+                        "cause": str(error) if isinstance(error, DeltaError) else repr(error),
+                        "exit_status": getattr(error, "exit_status", 1),
+                    }
+                    write_json(path, failure)
+            raise
+
+    def _accept(self, run: Run) -> None:
+        """Refuse the command, or make its first changes."""
+        try:
+            with no_commits(run.root):
+                refusals.check_against_catalog(run, self.command, self.stages, self.request)
+        except InputError:
+            for folder in run.staged.values():
+                commit.discard(folder)
+            raise
+        if self.shared:
+            return
+        with committing(run.root):
+            (run.root / FAILURE).unlink(missing_ok=True)
+            upgrade.store_upgraded_records(run)
+            for stage in self.stages:
+                if stage.name in run.staged:
+                    commit.publish(run, stage, run.staged.pop(stage.name))
+
+    def _team_size(self, run: Run, stage: Stage) -> int:
+        return team_size(self.config, stage, run.attributes.rows)
+
+    def _needs_team(self, run: Run, stage: Stage) -> bool:
+        if ranks.launched():
+            return False
+        with no_commits(run.root):
+            if run.state(stage.name).done or previous.find(run, stage):
+                return False
+        return self._team_size(run, stage) > 1
+
+    def go(self) -> None:
+        with self.world.together():
+            run = Run(self.config)
+        first, *waiting = self.stages
+        if self.shared:
+            self.world.once(lambda: refusals.check_shared_output(run, self.stages))
+        with self._noting_failure([first]):
+            perform(run, self.world, first, self.request, hold=True)
+        self.world.once(lambda: self._accept(run))
+        run.upgraded.clear()  # they are on the disk now
+        while waiting:
+            if self._needs_team(run, waiting[0]):
+                # Starting ranks takes seconds, so one team also does the stages that follow.
+                size, members = next(groupby(waiting, partial(self._team_size, run)))
+                now = list(members)
+                with self._noting_failure(now):
+                    perform_on_team(self.config, size, now, self.request, self.locks)
+            else:
+                now = waiting[:1]
+                with self._noting_failure(now):
+                    perform(run, self.world, now[0], self.request)
+            waiting = waiting[len(now) :]
+
+
+def bring_up_to_date(config: Config, command: str, request: Request | None = None) -> None:
+    """Do what is missing or stale of a stage and those that it needs, or of `run`."""
+    request = request or Request()
+    if not 0 <= request.part < request.parts:
+        raise InputError(
+            f"--part is {request.part}/{request.parts}. Give I/N, with I from 0 to N - 1."
+        )
+    config = Config.model_validate(config.model_dump())  # a section may have been changed alone
+    with ExitStack() as stack:
+        stack.enter_context(signals.catching())
+        stack.enter_context(explained())
+        world = ranks.join(config.compute.device)
+        stack.callback(console.quiet, console.is_quiet())
+        console.quiet(console.is_quiet() or not world.leads)
+        runner = _Runner(config, command, request, world)
+        world.once(lambda: runner.claim_output(stack))
+        runner.go()

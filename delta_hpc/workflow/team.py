@@ -1,0 +1,62 @@
+"""The ranks that a plain command starts for its heavy stages."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from delta_hpc import console
+from delta_hpc.cluster import local, ranks, resources, signals
+from delta_hpc.config import Config
+from delta_hpc.errors import DeltaError, explained
+from delta_hpc.files import read_json, write_json
+from delta_hpc.training.budget import local_ranks
+from delta_hpc.workflow.perform import perform
+from delta_hpc.workflow.run import Run
+from delta_hpc.workflow.stage import Placement, Request, Stage
+from delta_hpc.workflow.table import STAGES
+
+_ORDER = "order.json"
+
+
+def team_size(config: Config, stage: Stage, galaxies: int) -> int:
+    """How many ranks a plain command gives a stage. One means this process."""
+    if stage.placement in (Placement.ONE_PROCESS, Placement.THREADS):
+        return 1
+    compute = config.compute
+    gpus = resources.gpus(compute.device)
+    if stage.placement is Placement.THREADS_OR_GPUS and not gpus:
+        return 1
+    memory_bytes = resources.memory_bytes(compute.memory_gb)
+    return local_ranks(compute.processes, gpus, resources.cores(), memory_bytes, galaxies)
+
+
+def perform_on_team(
+    config: Config, size: int, stages: list[Stage], request: Request, locks: list[int]
+) -> None:
+    """The ranks inherit the descriptors `locks`, and so hold the output while any of them lives."""
+    order = {
+        "config": config.model_dump(mode="json"),
+        "stages": [stage.name for stage in stages],
+        "request": request._asdict(),
+        "quiet": console.is_quiet(),
+    }
+    with tempfile.TemporaryDirectory(prefix="delta-hpc-") as folder:
+        write_json(Path(folder) / _ORDER, order)
+        local.run_team(["-c", f"from {__name__} import serve; serve()"], size, Path(folder), locks)
+
+
+def serve() -> None:
+    """The main function of each rank."""
+    local.follow_parent()
+    order = read_json(Path(os.environ[ranks.LOCAL_TEAM]) / _ORDER)
+    config = Config.model_validate(order["config"])
+    try:
+        with signals.catching(), explained():
+            world = ranks.join(config.compute.device)
+            console.quiet(order["quiet"] or not world.leads)
+            for name in order["stages"]:
+                perform(Run(config), world, STAGES[name], Request(**order["request"]))
+    except DeltaError as error:
+        local.report(error)
+        sys.exit(error.exit_status)

@@ -1,0 +1,146 @@
+"""Telling whether what release 0.1.0 stored is up to date, by working out its old fingerprints."""
+
+import os
+import shutil
+import zlib
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from delta_hpc.checksums import checksum, receipt_path
+from delta_hpc.data.schema import Column
+from delta_hpc.errors import InputError
+from delta_hpc.files import read_json
+from delta_hpc.hashing import digest
+from delta_hpc.workflow import format_1
+from delta_hpc.workflow.format_1 import ORIGINAL, UNKNOWN_INPUTS
+from delta_hpc.workflow.keys import flattened
+from delta_hpc.workflow.layout import PARTIAL, PREVIOUS, RESOLVED
+from delta_hpc.workflow.records import CONFIG_COPY, RECORD, Ingredients, Record
+from delta_hpc.workflow.stage import Stage, Values
+from delta_hpc.workflow.table import STAGES, TABLE
+
+if TYPE_CHECKING:
+    from delta_hpc.workflow.run import Run
+
+
+def _original(record: Record | None) -> Values:
+    return record.summary.get(ORIGINAL, {}) if record else {}
+
+
+def _was_made_from_what_is_there(run: "Run", stage: str, original: Values) -> bool:
+    if stage == "ingest":
+        for key, paths in run.input_files.items():
+            stats = [(os.path.relpath(path, run.root), path.stat()) for path in paths]
+            listing = digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
+            if flattened(original["settings"]).get(key) != listing:
+                return False
+        return True
+
+    def fingerprint(name: str) -> str | None:
+        return _original(run.record(name)).get("fingerprint")
+
+    catalog = run.result("ingest").summary.get("digests", {})
+    inputs: Values
+    if stage == "graph":
+        inputs = {"catalog": catalog.get("positions")}
+    elif stage == "train":
+        inputs = {"catalog": catalog.get("training")}
+    elif stage in ("predict", "explain"):
+        models = format_1.weights_digest(run.models_folder)
+        inputs = {"catalog": catalog.get("all"), "models": models}
+    elif stage == "evaluate":
+        inputs = {"predictions": fingerprint("predict")}
+    else:
+        inputs = {name: fingerprint(name) for name in ("ingest", "evaluate", "explain")}
+    return inputs == original["inputs"]
+
+
+def _constants_then(record: Record, now: Values) -> Values:
+    """The migration gives a record all constants of its release, and not just its stage's."""
+    return {name: value for name, value in record.ingredients.constants.items() if name in now}
+
+
+def link_records(run: "Run") -> None:
+    """Fill `run.upgraded` with the old records in place, each tied to what it was made from."""
+    for stage in TABLE:
+        record = run.record(stage.name)
+        if not record or record.ingredients.inputs != UNKNOWN_INPUTS:
+            continue
+        run.upgraded[stage.name] = record
+        with suppress(InputError):  # something that it was made from is gone
+            if _was_made_from_what_is_there(run, stage.name, _original(record)):
+                now = run.ingredients(stage.name)
+                # The report had no settings of its own.
+                settings = record.ingredients.settings or now.settings
+                then = Ingredients(settings, now.inputs, _constants_then(record, now.constants))
+                run.upgraded[stage.name] = replace(record, ingredients=then)
+
+
+def store_upgraded_records(run: "Run") -> None:
+    """From here on their checksums are checked. Each gets the config of the run that made it."""
+    for name, record in reversed(run.upgraded.items()):
+        folder = run.root / STAGES[name].folder
+        if (run.root / RESOLVED).exists() and not (folder / CONFIG_COPY).exists():
+            shutil.copyfile(run.root / RESOLVED, folder / CONFIG_COPY)
+        record.write(folder)
+    run.upgraded.clear()
+
+
+def _training_fingerprints(run: "Run", labels: list[Values]) -> list[str]:
+    """What release 0.1.0 would call this config's models, with each of these labels."""
+    catalog, method = run.store("ingest"), run.method
+    attributes = catalog.attributes
+    columns = Column.POSITION, Column.E, Column.WEIGHT, Column.PROPERTIES
+    checksums = [
+        [zlib.crc32(catalog.chunk(c, chunk).tobytes()) if c in catalog else None for c in columns]
+        for chunk in range(catalog.chunks)
+    ]
+    settings = {"kind": method.kind, "width": method.width, "folds": method.folds}
+    settings |= vars(method.neighbourhood) | vars(method.recipe) | {"paper": method.kind == "paper"}
+    fingerprints = []
+    for each in labels:
+        shape = {
+            "frame": each["shape.frame"],
+            "kind": each["shape.kind"],
+            "angles_only": bool(attributes.shape and attributes.shape.angles_only),
+        }
+        described = [vars(attributes.space), vars(attributes.cells), shape, each["properties"]]
+        fingerprints.append(digest([{"catalog": digest([checksums, described])}, settings]))
+    return fingerprints
+
+
+def _trains_as_then(run: "Run") -> bool:
+    then = read_json(format_1.CONSTANTS)
+    now = run.ingredients("train").constants
+    return all(then.get(name) == value for name, value in now.items())
+
+
+def is_current(run: "Run", record: Record) -> bool:
+    """Whether these are old models that this config would train again."""
+    if not _original(record) or record.ingredients.settings != run.method.settings:
+        return False
+    if not _trains_as_then(run):
+        return False
+    return _original(record)["fingerprint"] in _training_fingerprints(run, [record.labels])
+
+
+def adopt_unfinished(run: "Run", stage: Stage, folder: Path) -> None:
+    """Make `folder` of the checkpoints that release 0.1.0 left for this config, if any."""
+    places = run.root / PARTIAL, run.root / PREVIOUS
+    old = [
+        path
+        for place in places
+        for path in place.glob(f"{stage.folder}-*")
+        if stage.name == "train"
+        and not any((path / name).exists() for name in (RECORD, CONFIG_COPY))
+    ]
+    if not old or not _trains_as_then(run):
+        return
+    labels = [stage.labels(run) | {"shape.kind": kind} for kind in (None, "shear", "distortion")]
+    names = tuple(f"{stage.folder}-{each[:12]}" for each in _training_fingerprints(run, labels))
+    if found := next((path for path in old if path.name.startswith(names)), None):
+        for finished in *found.glob("fold-*"), *found.glob("fit-*"):
+            receipt_path(finished, checksum(finished)).touch()
+        found.rename(folder)
