@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -150,9 +151,9 @@ def scene_of(space, position, k=16, max_distance=40.0, **arrays):
     return Scene.of(catalog, in_memory(space, neighbours=table, wide=wide))
 
 
-def changed(config, **sections):
+def changed(config, output=None, **sections):
     """A copy of a config, with some keys of some sections replaced."""
-    values = config.model_dump()
+    values = config.model_dump() | {"output": output or config.output}
     return Config(**values | {name: values[name] | keys for name, keys in sections.items()})
 
 
@@ -223,3 +224,7 @@ def direct_quadrupoles(position, period, sky, rows=None):
             tent = np.interp(square, KNOTS[s : s + 3] ** 2, [0, 1, 0])
             out[at, :, s] = tent.sum(), tent @ spin2.real, tent @ spin2.imag
     return out
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)

@@ -104,8 +104,7 @@ def numbers(value):
 
 def test_scores_across_chunks_are_those_of_one_chunk(chunked, tmp_path):
     """Those of one chunk are checked against direct sums in test_analysis."""
-    one = changed(chunked, predict={"model": chunked.output})
-    one.output = tmp_path
+    one = changed(chunked, tmp_path, predict={"model": chunked.output})
     expected, found = pipeline.evaluate(one), pipeline.evaluate(chunked)
     assert Run(one).store("ingest").chunks == 1 and len(numbers(expected)) > 150
     # Rounding can move a galaxy from one fine step of a trend to the next.
@@ -128,6 +127,6 @@ def test_the_growing_schedule_takes_the_same_steps_on_two_ranks(box_settings, tm
     assert {record["share"] for record in histories[0]} == {1 / 8, 1, 0}
     for one, two in zip(*histories, strict=True):
         for key in "share", "loss", "validation_loss":
-            assert two[key] == pytest.approx(one[key], rel=ROUNDING)
+            assert (two[key] or 0) == pytest.approx(one[key] or 0, rel=ROUNDING)
     assert all(fit["best_step"] > 0 for fit in fits(config.output))
     assert_same_predictions(tmp_path / "2", tmp_path / "1", ROUNDING)

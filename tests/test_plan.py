@@ -40,8 +40,9 @@ def test_plan_foresees_the_disk(tmp_path):
 
 
 def test_plan_for_applied_models_gives_the_margins_of_the_real_tiles(finished, tmp_path):
-    config = changed(finished, catalog={"shape": None}, predict={"model": finished.output})
-    config.output = tmp_path / "applied"
+    config = changed(
+        finished, tmp_path, catalog={"shape": None}, predict={"model": finished.output}
+    )
     estimated = [int(share) for share in re.findall(r"(\d+)%", plan(config)["halo"])]
     pipeline.predict(config)
     found = plan(config)

@@ -12,11 +12,12 @@ import zipfile
 import config_reference
 import pytest
 import yaml
-from support import ROOT, command, saved
+from support import ROOT, blocks, command, saved
 
 from delta_hpc import Config
 from delta_hpc.commands import cli
 from delta_hpc.config_file import validate
+from delta_hpc.models.kinds import kinds
 
 BASE = {"errors", "files", "formats", "checksums", "constants", "hashing", "console"}
 # Each folder may import only those before it.
@@ -52,6 +53,34 @@ def test_imports_point_one_way():
                 targets = node.module.split(".")[1:2] or [name.name for name in node.names]
                 wrong += [(path.name, target) for target in targets if target not in allowed]
     assert wrong == []
+
+
+def source_nodes(*left_out):
+    for path in (ROOT / "delta_hpc").rglob("*.py"):
+        name = str(path.relative_to(ROOT / "delta_hpc"))
+        if not name.startswith(left_out):
+            yield from ((name, node) for node in ast.walk(ast.parse(path.read_text())))
+
+
+def test_no_column_of_a_store_is_read_by_a_bare_string():
+    reads = [
+        (name, node.args[0])
+        for name, node in source_nodes()
+        if isinstance(node, ast.Call)
+        and getattr(node.func, "attr", None) in ("take", "chunk", "has_chunk", "write_chunk")
+    ]
+    assert len(reads) > 40
+    assert [name for name, first in reads if isinstance(first, ast.Constant)] == []
+
+
+def test_nothing_but_the_default_and_the_migration_names_a_model():
+    named = [
+        name
+        for name, node in source_nodes("config.py", "workflow/upgrade.py")
+        if getattr(node, "value", None) in list(kinds())
+        or (getattr(node, "module", None) or "").endswith(tuple(kinds()))
+    ]
+    assert named == []
 
 
 def test_kernels_models_and_tiles_import_without_the_ingest_libraries():
@@ -105,10 +134,6 @@ def test_the_wheel_holds_the_templates_and_works_outside_the_checkout(copied, tm
 
 def test_the_configuration_page_is_generated_from_the_schema():
     assert (ROOT / "docs/configuration.md").read_text() == config_reference.page()
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -30,6 +30,7 @@ from delta_hpc.workflow.run import Run
 from delta_hpc.workflow.table import STAGES
 
 CUT = {"catalog": {"where": ["ra > 10.2"]}}
+KIND = {"catalog": {"shape": SKY_SHAPE | {"kind": "shear"}}}
 SEED = {"train": {"seed": 1}}
 RESULTS = "predictions", "metrics.json", "report.html"
 
@@ -52,8 +53,8 @@ def forbid_training(monkeypatch):
     [
         (pipeline.report, CUT, "models .* are stale .*position column has changed"),
         (pipeline.evaluate, SEED, "train.seed was 0, and is now 1"),
-        (pipeline.run, CUT | {"train": {"folds": 32}, "catalog": {"where": ["id < 9"]}}, "folds"),
-        (lambda c: pipeline.predict(c, tiles=[10**9]), {"catalog": {"id": None}}, "no galaxies"),
+        (pipeline.run, {"train": {"folds": 32}, "catalog": {"where": ["id < 9"]}}, "folds"),
+        (lambda c: pipeline.predict(c, tiles=[10**9]), KIND, "no galaxies"),
         (lambda c: pipeline.predict(c, part=(0, 2)), {"catalog": {"id": None}}, "cannot redo"),
         (pipeline.explain, {"catalog": {"id": None}, "explain": {"shapley_ids": ["x"]}}, "IDs"),
         (pipeline.run, {"catalog": {"files": ["nothing.fits"]}}, "nothing.fits"),
@@ -103,18 +104,24 @@ def test_a_file_of_the_users_own_is_never_removed(small):
     assert (small.output / "previous/predictions-1/notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("change", [SEED, CUT], ids=["seed", "cut"])
+@pytest.mark.parametrize(
+    "change", [SEED, CUT, {"train": {"steps": 1}}], ids=["seed", "cut", "steps"]
+)
 def test_earlier_models_are_kept_with_their_config_and_metrics_and_found_again(
     change, small, small_run, monkeypatch
 ):
     other, kept = changed(small, **change), small.output / "previous"
     first_metrics = json.loads((small.output / "metrics.json").read_text())
     other_metrics = pipeline.run(other)
-    assert other_metrics != first_metrics
+    assert (other_metrics != first_metrics) == (change is CUT)  # on noise, the linear fit is kept
     forbid_training(monkeypatch)
     for _ in range(2):
         assert pipeline.run(small) == first_metrics
         assert_same_predictions(small.output, small_run / "run")
+        assert (
+            Run(small).trained().fits
+            == Run(changed(small, output=small_run / "run")).trained().fits
+        )
         assert pipeline.evaluate(other) == other_metrics
     assert sorted(path.name for path in kept.iterdir()) == ["models-1", "models-2"]
     for name, config, metrics in ("1", small, first_metrics), ("2", other, other_metrics):
@@ -187,7 +194,7 @@ def test_a_setting_redoes_only_the_stages_whose_results_it_changes(change, stage
 
 def test_setting_the_kind_of_the_shapes_cleans_them_without_training(small, tmp_path, monkeypatch):
     forbid_training(monkeypatch)
-    config = changed(small, catalog={"shape": SKY_SHAPE | {"kind": "shear"}})
+    config = changed(small, **KIND)
     pipeline.evaluate(config)
     assert "e1_clean" in predictions(config.output) and not list(config.output.glob("previous"))
     rest = {"predict": {"model": config.output}}

@@ -76,9 +76,9 @@ def publish(run: Run, stage: Stage, sealed: Path) -> None:
     root, place = run.root, run.root / stage.folder
     for receipt in list(sealed.glob(f".*{RECEIPT_SUFFIX}")):
         receipt.unlink()
+    retired = root / PARTIAL / f"retired-{stage.folder}"
+    shutil.rmtree(retired, ignore_errors=True)
     if place.exists() and not previous.keep_if_needed(run, stage, sealed):
-        retired = root / PARTIAL / f"{stage.folder}-retired"
-        shutil.rmtree(retired, ignore_errors=True)
         place.rename(retired)  # in one move, so that no reader sees half of it
     sealed.rename(place)
     flush_to_disk(root)
@@ -88,8 +88,6 @@ def publish(run: Run, stage: Stage, sealed: Path) -> None:
     write_text(root / RESOLVED, dump_config(run.config))
     for other in list((root / PARTIAL).glob(f"{stage.folder}-*")):
         # An unfinished training stays, for the day that its config comes back.
-        resumable = stage.precious and not (other / RECORD).exists()
-        if not (resumable and any(other.glob("*.safetensors"))):
+        if not (stage.precious and any(other.glob(previous.WEIGHTS))):
             shutil.rmtree(other)
-    with suppress(OSError):
-        (root / PARTIAL).rmdir()
+    discard(retired)

@@ -9,16 +9,18 @@ from pathlib import Path
 from delta_hpc.console import say
 from delta_hpc.errors import InputError
 from delta_hpc.workflow import upgrade
-from delta_hpc.workflow.layout import PREVIOUS, RESOLVED
+from delta_hpc.workflow.layout import PARTIAL, PREVIOUS, RESOLVED
 from delta_hpc.workflow.records import CONFIG_COPY, Record, stored_files
 from delta_hpc.workflow.run import Run
 from delta_hpc.workflow.stage import Stage
 from delta_hpc.workflow.table import TABLE
 
+WEIGHTS = "*.safetensors"  # the files that make a folder too costly to lose
 
-def _kept(run: Run, stage: Stage) -> Iterator[tuple[Path, Record]]:
-    """The newest first."""
-    folders = (run.root / PREVIOUS).glob(f"{stage.folder}-*")
+
+def _results_in(run: Run, place: str, stage: Stage) -> Iterator[tuple[Path, Record]]:
+    """The whole ones in `previous/` or `partial/`, the highest number first."""
+    folders = (run.root / place).glob(f"{stage.folder}-*")
     for folder in sorted(folders, key=lambda path: (len(path.name), path.name), reverse=True):
         with suppress(InputError):  # one that cannot be read must not stop other work
             if record := run.record_in(folder):
@@ -26,24 +28,37 @@ def _kept(run: Run, stage: Stage) -> Iterator[tuple[Path, Record]]:
 
 
 def known_results(run: Run, stage: Stage) -> list[tuple[Path, Record]]:
-    """A precious stage's result in place, and then those that were kept."""
-    record = run.record(stage.name)
-    in_place = [(run.folder(stage.name), record)] if record else []
-    return in_place + list(_kept(run, stage))
+    """Every whole result that could serve, the likeliest first."""
+    # There a crash has come between the record and the move.
+    results = list(_results_in(run, PARTIAL, stage))
+    if stage.precious:
+        if record := run.record(stage.name):
+            results.append((run.folder(stage.name), record))
+        results += _results_in(run, PREVIOUS, stage)
+    return results
 
 
 def find(run: Run, stage: Stage) -> Path | None:
     """A whole, undamaged folder that was made from just what the stage would be made from now."""
-    partial = run.partial(stage.name)
-    candidates = known_results(run, stage) if stage.precious else []
-    if sealed := run.record_in(partial):  # a crash came between its record and its move
-        candidates.insert(0, (partial, sealed))
     fingerprint = run.ingredients(stage.name).fingerprint
-    for folder, record in candidates:
-        same = record.ingredients.fingerprint == fingerprint or upgrade.is_current(run, record)
-        if same and not run.damaged_file(folder, record):
+    for folder, record in known_results(run, stage):
+        same = record.ingredients.fingerprint == fingerprint
+        if (same or upgrade.is_current(run, stage, record)) and not run.damaged_file(
+            folder, record
+        ):
             return folder
     return None
+
+
+def _is_twin(run: Run, record: Record, folder: Path) -> bool:
+    """Whether `folder` holds the same weights, from the same ingredients, undamaged."""
+    other = run.record_in(folder)
+    return (
+        other is not None
+        and other.ingredients == record.ingredients
+        and other.digest(WEIGHTS) == record.digest(WEIGHTS)
+        and not run.damaged_file(folder, other)
+    )
 
 
 def _describe(run: Run, stage: Stage, record: Record, source: Path, kept: Path) -> None:
@@ -72,14 +87,11 @@ def keep_if_needed(run: Run, stage: Stage, replacement: Path) -> bool:
     record = run.record_in(place)
     only_ours = record is not None and set(stored_files(place)) <= set(record.sizes)
     if record and only_ours:
-        if not stage.precious:
+        if not stage.precious or _is_twin(run, record, replacement):
             return False
-        copies = [(replacement, run.record_in(replacement)), *_kept(run, stage)]
-        for folder, other in copies:
-            same = other and other.digest("*.safetensors") == record.digest("*.safetensors")
-            if other and same and not run.damaged_file(folder, other):
-                if folder != replacement:
-                    _describe(run, stage, record, place, folder)
+        for folder, _ in _results_in(run, PREVIOUS, stage):
+            if _is_twin(run, record, folder):
+                _describe(run, stage, record, place, folder)
                 return False
     names = (run.root / PREVIOUS / f"{stage.folder}-{number}" for number in count(1))
     kept = next(name for name in names if not name.exists())

@@ -117,24 +117,25 @@ def _trains_as_then(run: "Run") -> bool:
     return all(then.get(name) == value for name, value in now.items())
 
 
-def is_current(run: "Run", record: Record) -> bool:
+def is_current(run: "Run", stage: Stage, record: Record) -> bool:
     """Whether these are old models that this config would train again."""
-    if not _original(record) or record.ingredients.settings != run.method.settings:
+    if stage.name != "train" or not _original(record):
         return False
-    if not _trains_as_then(run):
+    if record.ingredients.settings != run.method.settings or not _trains_as_then(run):
         return False
     return _original(record)["fingerprint"] in _training_fingerprints(run, [record.labels])
 
 
 def adopt_unfinished(run: "Run", stage: Stage, folder: Path) -> None:
     """Make `folder` of the checkpoints that release 0.1.0 left for this config, if any."""
+    if stage.name != "train":  # the others are quick to redo
+        return
     places = run.root / PARTIAL, run.root / PREVIOUS
     old = [
         path
         for place in places
         for path in place.glob(f"{stage.folder}-*")
-        if stage.name == "train"
-        and not any((path / name).exists() for name in (RECORD, CONFIG_COPY))
+        if not any((path / name).exists() for name in (RECORD, CONFIG_COPY))
     ]
     if not old or not _trains_as_then(run):
         return
