@@ -70,7 +70,7 @@ def test_no_column_of_a_store_is_read_by_a_bare_string():
         and getattr(node.func, "attr", None) in ("take", "chunk", "has_chunk", "write_chunk")
     ]
     assert len(reads) > 40
-    assert [name for name, first in reads if isinstance(first, ast.Constant)] == []
+    assert [name for name, first in reads if isinstance(getattr(first, "value", 0), str)] == []
 
 
 def test_nothing_but_the_default_and_the_migration_names_a_model():

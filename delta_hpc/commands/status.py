@@ -40,11 +40,11 @@ def _kept_copy(run: Run, stage: Stage) -> str:
 def _notes(run: Run, stage: Stage, state: State, catalog_is_current: bool) -> list[str]:
     if state.done:
         summary = run.result(stage.name).summary
-        return [f"{summary['seconds']:.0f} s", summary.get("ran_on", ""), state.explanation]
+        return [f"{summary['seconds']:.0f} s", summary.get("ran_on", "")]
     if state.name == "started":
-        return [stage.progress(run.partial(stage.name)), state.explanation]
+        return [stage.progress(run.partial(stage.name))]
     kept = _kept_copy(run, stage) if stage.precious and catalog_is_current else ""
-    return [state.explanation, kept, "optional" if stage.optional else ""]
+    return [kept, "optional" if stage.optional else ""]
 
 
 def _job_note(job: str, states: list[str]) -> str:
@@ -79,5 +79,6 @@ def describe_status(config: Config) -> str:
             notes[name].append(_job_note(job, job_states[job]))
             if not state.done and not set(job_states[job]) & set(slurm.ACTIVE):
                 causes += _log_tail(root, job)
+        notes[name].append(state.explanation)
         lines.append(f"{name:9} {word:8} {'; '.join(filter(None, notes[name]))}".rstrip())
     return "\n".join([*lines, "", *causes]).rstrip()
