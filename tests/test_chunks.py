@@ -19,6 +19,7 @@ from support import (
 from delta_hpc import Config, pipeline
 from delta_hpc.cluster.ranks import World
 from delta_hpc.data import store
+from delta_hpc.data.subsets import Subset
 from delta_hpc.graph.tiles import cut_tile
 from delta_hpc.ingest import build as ingest
 from delta_hpc.mocks.box import make_box
@@ -130,3 +131,12 @@ def test_the_growing_schedule_takes_the_same_steps_on_two_ranks(box_settings, tm
             assert (two[key] or 0) == pytest.approx(one[key] or 0, rel=ROUNDING)
     assert all(fit["best_step"] > 0 for fit in fits(config.output))
     assert_same_predictions(tmp_path / "2", tmp_path / "1", ROUNDING)
+
+
+def test_any_stretch_of_a_subset_is_found_across_chunks(chunked, reference):
+    run, (arrays, _) = Run(chunked), reference
+    cells = run.trained().fold_map.split(1).training
+    subset = Subset(run.store("ingest"), cells, with_shapes=True)
+    expected = np.flatnonzero(np.isin(arrays["cell"], cells))
+    for start, stop in np.sort(np.random.default_rng(0).integers(len(subset) + 1, size=(20, 2))):
+        np.testing.assert_array_equal(subset.rows(start, stop), expected[start:stop])
