@@ -7,7 +7,9 @@ torch and Numba, and make a rerun with nothing to do take seconds. So they are r
 import ast
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from delta_hpc.errors import DeltaError
 
 PACKAGE = Path(__file__).parent
 
@@ -24,30 +26,60 @@ def scientific(value: Value) -> Value:
     return value
 
 
+def training_only(value: Value) -> Value:
+    """`scientific`, for a model's constant that its trained weights can be applied without."""
+    return value
+
+
+class Constant(NamedTuple):
+    value: Any
+    training_only: bool
+
+
 @cache
 def source_tree(path: Path) -> ast.Module:
     return ast.parse(path.read_bytes(), path)
 
 
-def _marked_value(expression: ast.expr) -> ast.expr | None:
-    for node in ast.walk(expression):
-        match node:
-            case ast.Call(func=ast.Name(id="scientific"), args=[value]):
-                return value
-    return None
+def written_out(expression: ast.expr, path: Path) -> Any:
+    try:
+        return ast.literal_eval(expression)
+    except ValueError as error:
+        raise DeltaError(
+            f"{path}, line {expression.lineno}: write out the value of {ast.unparse(expression)}. "
+            "It is read from the source, where nothing is computed."
+        ) from error
+
+
+def _called(call: ast.Call) -> str:
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
+
+
+def _marks(node: ast.AST) -> list[ast.Call]:
+    names = scientific.__name__, training_only.__name__
+    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
+    return [call for call in calls if _called(call) in names]
 
 
 @cache
-def constants_in(path: Path) -> dict[str, Any]:
+def constants_in(path: Path) -> dict[str, Constant]:
     """The marked constants of one source file, by name."""
-    if b"scientific(" not in path.read_bytes():
+    source = path.read_bytes()
+    if b"scientific(" not in source and b"training_only(" not in source:
         return {}
     found = {}
     for statement in source_tree(path).body:
-        match statement:
-            case ast.Assign(targets=[ast.Name(id=name)], value=expression):
-                if value := _marked_value(expression):
-                    found[name] = ast.literal_eval(value)
+        match statement, _marks(statement):
+            case _, []:
+                continue
+            case ast.Assign(targets=[ast.Name(name)]) | ast.AnnAssign(ast.Name(name)), [mark]:
+                for_training = _called(mark) == training_only.__name__
+                found[name] = Constant(written_out(mark.args[0], path), for_training)
+            case _, [mark, *_]:
+                raise DeltaError(
+                    f"{path}, line {mark.lineno}: give {ast.unparse(mark)} a name of its own at "
+                    "the top of the file. Only there is a change to it noticed."
+                )
     return found
 
 
@@ -61,5 +93,5 @@ def constants_of(*places: str) -> dict[str, Any]:
     for place in places:
         path = PACKAGE / place
         for file in sorted(path.rglob("*.py")) if path.is_dir() else [path]:
-            found |= constants_in(file)
+            found |= {name: each.value for name, each in constants_in(file).items()}
     return found

@@ -18,6 +18,7 @@ from support import (
 
 from delta_hpc import DeltaError, InputError, Interrupted, pipeline
 from delta_hpc.cluster import signals
+from delta_hpc.commands.status import describe_status
 from delta_hpc.workflow import commit
 from delta_hpc.workflow.run import Run
 from delta_hpc.workflow.table import STAGES
@@ -119,6 +120,7 @@ def test_a_crash_between_the_record_and_the_move_loses_no_work(small, monkeypatc
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
         patch.setattr(commit, "publish", crash)
         pipeline.train(config)
+    config.catalog.shape.kind = "shear"
     pipeline.predict(config)  # it may not train
     assert Run(config).state("train").done
 
@@ -142,3 +144,8 @@ def test_every_file_reaches_the_disk_before_it_gets_its_name(tmp_path, monkeypat
     pipeline.graph(config)
     files = [path for path in config.output.glob("*/store.zarr/**/*") if path.is_file()]
     assert len(files) > 20 and all(named.get(path.stat().st_ino) for path in files)
+
+
+def test_a_stage_with_a_damaged_record_is_redone(small):
+    (small.output / "evaluation/_stage.json").write_text("")
+    assert "evaluate  damaged" in describe_status(small) and redone(small) == ["evaluate"]

@@ -34,6 +34,9 @@ def test_a_new_model_and_a_new_stage_join_every_command(extended, copied, tmp_pa
     found, listed = predictions(copied.output), pyarrow.csv.read_csv(copied.output / "surest.csv")
     assert set(listed["id"].to_pylist()) == set(found["id"][found["kappa"].argsort()[-100:]])
     assert "surest    done" in extended("status", *arguments)
+    extended("train", *arguments, "train.steps=2")
+    extended("predict", *arguments, "train.steps=2")
+    assert "the result of predict has changed" in extended("status", *arguments, "train.steps=2")
     assert "report, surest to do" in extended("plan", *arguments, "train.seed=1")
 
 

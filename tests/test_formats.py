@@ -103,6 +103,21 @@ def test_damage_to_stored_weights_is_found(opened_before, stored):
         pipeline.predict(config)
 
 
+@pytest.mark.parametrize("damage", ["zeroed before", "flipped after"])
+def test_damage_to_stored_weights_in_previous_is_found(damage, stored):
+    config = load_config(stored[1] / "equivariant.yaml")
+    (config.output / "previous").mkdir()
+    kept = (config.output / "models").rename(config.output / "previous/models-1")
+    path = kept / "fold-0.safetensors"
+    if damage == "zeroed before":
+        path.write_bytes(path.read_bytes()[:2000].ljust(path.stat().st_size, b"\0"))
+    else:
+        pipeline.ingest(config)
+        flip_a_byte(path)
+    with pytest.raises(InputError, match="Nothing was changed"):
+        pipeline.predict(config)
+
+
 READERS = {
     "catalog/store.zarr/zarr.json": (STORE_FORMAT, lambda run: run.store("ingest")),
     "models/_stage.json": (RECORD_FORMAT, lambda run: run.record("train")),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from support import (
     write,
 )
 
-from delta_hpc import InputError, Interrupted, constants, load_config, pipeline
+from delta_hpc import DeltaError, InputError, Interrupted, constants, load_config, pipeline
 from delta_hpc.cluster import signals
 from delta_hpc.commands.status import describe_status
 from delta_hpc.commands.summary import summarise
@@ -51,7 +52,7 @@ def forbid_training(monkeypatch):
 @pytest.mark.parametrize(
     ("action", "change", "message"),
     [
-        (pipeline.report, CUT, "models .* are stale .*position column has changed"),
+        (pipeline.report, CUT, "models .* are stale .*catalog.where was not set"),
         (pipeline.evaluate, SEED, "train.seed was 0, and is now 1"),
         (pipeline.run, {"train": {"folds": 32}, "catalog": {"where": ["id < 9"]}}, "folds"),
         (lambda c: pipeline.predict(c, tiles=[10**9]), KIND, "no galaxies"),
@@ -256,15 +257,42 @@ def test_every_scientific_constant_has_its_own_name_and_belongs_to_a_stage(small
 )
 def test_a_scientific_constant_makes_its_stages_stale(name, stale, small, monkeypatch):
     [path] = [path for path, each, _ in marked_constants() if each == name]
-    monkeypatch.setitem(constants.constants_in(path), name, 1234)
-    monkeypatch.setattr(
-        "delta_hpc.workflow.method.model_constants", kinds.model_constants.__wrapped__
-    )
+    monkeypatch.setitem(constants.constants_in(path), name, constants.Constant(1234, False))
     assert [stage for stage, line in status(small).items() if name in line] == stale
 
 
-def test_models_are_not_applied_to_other_shells_than_they_learnt(small, tmp_path, monkeypatch):
-    monkeypatch.setitem(constants.constants_in(constants.PACKAGE / "graph/wide.py"), "KNOTS", [0])
+@pytest.mark.parametrize(("name", "applies"), [("KNOTS", 0), ("SOFTENING", 0), ("WEIGHT_DECAY", 1)])
+def test_models_are_applied_only_under_the_constants_that_they_predict_by(
+    name, applies, small, tmp_path, monkeypatch
+):
+    [marked] = [
+        constants.constants_in(path) for path, each, _ in marked_constants() if each == name
+    ]
+    monkeypatch.setitem(marked, name, marked[name]._replace(value=1234))
     applied = sky_config(tmp_path, small.catalog.files, rest={"predict": {"model": small.output}})
-    with pytest.raises(InputError, match="KNOTS"):
+    with nullcontext() if applies else pytest.raises(InputError, match=name):
         pipeline.predict(applied)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def f():\n    return scientific(1)", "line 2: give scientific.1. a name"),
+        ("A = scientific(1) + scientific(2)", "a name of its own"),
+        ("A = scientific(2**3)", "write out the value"),
+    ],
+)
+def test_a_mark_that_cannot_be_read_is_refused(source, message, tmp_path):
+    (tmp_path / "good.py").write_text("A: float = constants.scientific(0.5)")
+    assert constants.constants_in(tmp_path / "good.py")["A"].value == 0.5
+    (tmp_path / "bad.py").write_text(source)
+    with pytest.raises(DeltaError, match=message):
+        constants.constants_in(tmp_path / "bad.py")
+
+
+def test_a_stray_copy_of_a_tile_is_not_scored(small):
+    before = pipeline.evaluate(small)
+    tile = next(small.output.glob("predictions/tile-*"))
+    shutil.copy(tile, tile.with_stem(f"{tile.stem}-copy"))
+    shutil.rmtree(small.output / "evaluation")
+    assert pipeline.evaluate(small) == before

@@ -16,7 +16,7 @@ from delta_hpc.constants import scientific
 from delta_hpc.data.columns import Columns
 from delta_hpc.data.folds import FoldMap
 from delta_hpc.data.schema import Column
-from delta_hpc.data.survey_tiles import SURVEY_TILE_FILES
+from delta_hpc.data.survey_tiles import SURVEY_TILE_FILES, SurveyTiles, survey_tile_file
 from delta_hpc.files import write_json
 from delta_hpc.geometry.space import ra_dec_deg
 from delta_hpc.graph.scene import Scene
@@ -51,7 +51,8 @@ def _alignment_map(catalog: Columns, predicted: Predictions, centre: int) -> dic
 
 def sum_predictions(summer: Summer, predictions: Path, pool: Pool) -> tuple[Sums, int, Path]:
     """The sums of all survey tiles, and the row and the file of the densest spot."""
-    paths = sorted(predictions.glob(SURVEY_TILE_FILES))
+    tiles = SurveyTiles(summer.scene.targets.catalog).galaxies
+    paths = [predictions / survey_tile_file(tile) for tile in tiles]
     at_once = max(pool.threads, MOST_BINS_HELD // summer.bins.count)
     total, peaks = None, []
     for start in range(0, len(paths), at_once):

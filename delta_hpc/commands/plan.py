@@ -6,6 +6,7 @@ Afterwards both are counted, the margin on real tiles.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +74,8 @@ class _Tiles:
 def _evenly(count: int, most: int) -> int:
     """The size of the equal pieces of `count`, none of which is larger than `most`."""
     count = max(1, count)
-    return -(-count // -(-count // most))
+    pieces = ceil(count / most)
+    return ceil(count / pieces)
 
 
 def _training_tiles(
@@ -81,14 +83,14 @@ def _training_tiles(
 ) -> _Tiles:
     if catalog is None:
         targets = round(galaxies * (1 - 1 / folds) * (1 - 1 / TENTHS))
-        return _Tiles(targets, _evenly(-(-targets // ranks), most_rows), None)
+        return _Tiles(targets, _evenly(ceil(targets / ranks), most_rows), None)
     training = Subset(catalog, FoldMap.of(catalog, folds).split(0).training, with_shapes=True)
 
     def sample(rows: int) -> list[np.ndarray]:
         starts = np.linspace(0, len(training) - rows, SAMPLED_TILES).astype(int)
         return [training.rows(start, start + rows) for start in starts]
 
-    rows = _evenly(-(-len(training) // ranks), most_rows)
+    rows = _evenly(ceil(len(training) / ranks), most_rows)
     return _Tiles(len(training), rows, sample if len(training) else None)
 
 
@@ -149,7 +151,7 @@ def _compute_lines(run: Run, catalog: Columns | None, galaxies: int) -> dict[str
         tiles = _prediction_tiles(catalog, galaxies, most_rows)
         role = f"predicted by {method.folds} trained models of the kind {method.kind}"
     margin = _margin(catalog, method, tiles, galaxies)
-    share = max(1, -(-tiles.targets // ranks.size))
+    share = max(1, ceil(tiles.targets / ranks.size))
 
     memory_bytes: float = tiles.rows * budget.working_bytes_per_row(k, method.width)
     if not ranks.on_gpu:
@@ -163,7 +165,7 @@ def _compute_lines(run: Run, catalog: Columns | None, galaxies: int) -> dict[str
     return {
         "rows": f"{galaxies:,} galaxies, {role}{'' if catalog else ' (before cuts)'}",
         "ranks": f"{ranks.size} {'GPU' if ranks.on_gpu else 'CPU'} rank(s) {ranks.where}",
-        "tiles": f"{-(-share // tiles.rows):,} for each rank, of {tiles.rows:,} galaxies, "
+        "tiles": f"{ceil(share / tiles.rows):,} for each rank, of {tiles.rows:,} galaxies, "
         f"in {'a full-batch step' if trains else 'the prediction'}",
         "halo": "a tile's margin adds {:.0%}, {:.0%} and {:.0%} more rows ".format(*margin)
         + f"within one, two and three hops ({'measured' if tiles.sample else 'estimated'})",

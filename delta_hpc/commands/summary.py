@@ -7,21 +7,34 @@ from delta_hpc.ingest.summary import data_lines, data_warnings
 from delta_hpc.workflow.layout import no_commits
 from delta_hpc.workflow.run import Run
 from delta_hpc.workflow.stage import Placement, Stage
-from delta_hpc.workflow.table import RUN, STAGES, chain
+from delta_hpc.workflow.table import STAGES, TABLE, chain
 
 
-def _outdated(run: Run, stages: list[Stage]) -> list[str]:
-    """The results that the command has left as they were, although they no longer fit."""
-    # A command may have done only some of an array's work.
-    surely_done = [stage for stage in stages if stage.placement is not Placement.ARRAY]
-    if stages[-1] in surely_done:
-        surely_done = stages
-    others = [s for s in chain(RUN, run.config) if s not in surely_done and run.record(s.name)]
-    if not others:
-        return []
-    states = run.states(verify=False)
+def _outdated(run: Run, brought_up_to_date: list[Stage]) -> list[str]:
+    """A line for each kind of result that is still in place, although it no longer fits."""
+    if brought_up_to_date[-1].placement is Placement.ARRAY:  # perhaps only a part of it
+        brought_up_to_date = brought_up_to_date[:-1]
+    others = [
+        stage
+        for stage in TABLE
+        if stage not in brought_up_to_date and stage.applies(run.config) and run.record(stage.name)
+    ]
+    states = run.states(verify=False) if others else {}
     stale = [stage for stage in others if not states[stage.name].done and not stage.is_cache]
-    return [name for stage in stale for name in stage.exports or [f"{stage.folder}/"]]
+    lines = []
+    required = [stage for stage in stale if not stage.optional]
+    if names := [name for stage in required for name in stage.exports or [f"{stage.folder}/"]]:
+        lines.append(
+            f"Still from earlier settings or inputs: {', '.join(names)}. "
+            "`delta-hpc run` replaces them."
+        )
+    for stage in stale:
+        if stage.optional:
+            lines.append(
+                f"{stage.folder}/ is out of date, and a new report leaves it out. "
+                f"`delta-hpc {stage.name}` replaces it."
+            )
+    return lines
 
 
 def summarise(config: Config, command: str) -> str:
@@ -43,10 +56,6 @@ def summarise(config: Config, command: str) -> str:
         for stage in stages:
             places |= {name.partition(".")[0]: run.root / name for name in stage.exports}
     lines += [f"Warning: {warning}" for warning in warnings] + results
-    if outdated:
-        lines.append(
-            f"Still from earlier settings or inputs: {', '.join(outdated)}. "
-            "`delta-hpc run` replaces them."
-        )
+    lines += outdated
     paths = [f"{name:12} {path}" for name, path in places.items() if path.exists()]
     return "\n".join(["", *lines, "", *paths])

@@ -12,15 +12,15 @@ from scipy.optimize import minimize
 from scipy.special import i0e, i1e
 from torch import Tensor
 
-from delta_hpc.constants import scientific
+from delta_hpc.constants import training_only
 from delta_hpc.geometry.frames import agreement
 from delta_hpc.models import von_mises
 
-KAPPA_BINS = scientific(800)
-BINS_PER_DECADE = scientific(100)
-SMALLEST_KAPPA = scientific(1e-5)
+KAPPA_BINS = training_only(800)
+BINS_PER_DECADE = training_only(100)
+SMALLEST_KAPPA = training_only(1e-5)
 # Of the log gain, and of the saturation at a typical kappa.
-PRIOR_SPREADS = np.array(scientific([0.5, 1.0]))
+PRIOR_SPREADS = np.array(training_only([0.5, 1.0]))
 
 
 class KappaSums(NamedTuple):

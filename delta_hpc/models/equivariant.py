@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from delta_hpc.constants import scientific
+from delta_hpc.constants import scientific, training_only
 from delta_hpc.data.schema import WIDE_COUNT, WIDE_QUADRUPOLE
 from delta_hpc.graph.margins import HOPS
 from delta_hpc.graph.tiles import Tile
@@ -38,10 +38,10 @@ LATENT_GAIN = scientific(2.0)
 GATE_GAIN = scientific(0.125)
 TIDAL_GATE_GAIN = scientific(10.0)
 
-RATE = scientific(0.015)
-WEIGHT_DECAY = scientific(0.1)
-WARM_UP_STEPS = scientific(10)
-LONGEST_MEMORY = scientific(0.99)
+RATE = training_only(0.015)
+WEIGHT_DECAY = training_only(0.1)
+WARM_UP_STEPS = training_only(10)
+LONGEST_MEMORY = training_only(0.99)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from delta_hpc.constants import scientific
+from delta_hpc.constants import scientific, training_only
 from delta_hpc.data.schema import Ellipticity
 from delta_hpc.graph.tiles import Tile
 from delta_hpc.models import calibration, von_mises
@@ -24,7 +24,7 @@ from delta_hpc.ops.interface import Ops
 from delta_hpc.ops.tensors import map_tensors
 
 PROPERTY_LIMIT_SIGMA = scientific(6.0)
-DEFAULT_RATE = scientific(1e-3)
+DEFAULT_RATE = training_only(1e-3)
 
 
 @dataclass(frozen=True)

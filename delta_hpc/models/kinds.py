@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from delta_hpc.constants import constants_in, source_tree
+from delta_hpc.constants import constants_in, source_tree, written_out
 
 if TYPE_CHECKING:
     from delta_hpc.models.interface import Model
@@ -41,7 +41,7 @@ def kinds() -> dict[str, Defaults]:
         for statement in source_tree(path).body:
             match statement:
                 case ast.Assign(targets=[ast.Name(id="DEFAULTS")], value=ast.Call(keywords=fields)):
-                    values = {str(field.arg): ast.literal_eval(field.value) for field in fields}
+                    values = {str(field.arg): written_out(field.value, path) for field in fields}
                     found[path.stem] = Defaults(**values)
     return found
 
@@ -50,6 +50,7 @@ def model_class(kind: str) -> "type[Model]":
     return import_module(f"{__package__}.{kind}").MODEL
 
 
+@cache
 def _imported_files(path: Path) -> set[Path]:
     """The files of this folder that `path` imports from."""
     names = set()
@@ -57,13 +58,17 @@ def _imported_files(path: Path) -> set[Path]:
         if isinstance(statement, ast.ImportFrom) and statement.module:
             imported = [f"{statement.module}.{alias.name}" for alias in statement.names]
             names |= {statement.module, *imported}
+        elif isinstance(statement, ast.Import):
+            names |= {alias.name for alias in statement.names}
     files = {FOLDER / f"{name.removeprefix(f'{__package__}.')}.py" for name in names}
     return {file for file in files if file.exists()}
 
 
-@cache
-def model_constants(kind: str) -> dict[str, Any]:
-    """The scientific constants of a model's file, and of the files here that it builds on."""
+def model_constants(kind: str, *, training: bool) -> dict[str, Any]:
+    """The scientific constants of a model's file, and of the files here that it builds on.
+
+    Without `training`, only those that its predictions depend on, given its weights.
+    """
     files: set[Path] = set()
     new = {FOLDER / f"{kind}.py"}
     while new:
@@ -71,6 +76,7 @@ def model_constants(kind: str) -> dict[str, Any]:
         new = set().union(*map(_imported_files, new)) - files
     constants: dict[str, Any] = {}
     for file in sorted(files):
-        for name, value in constants_in(file).items():
-            constants[f"{file.stem}.{name}"] = value
+        for name, constant in constants_in(file).items():
+            if training or not constant.training_only:
+                constants[f"{file.stem}.{name}"] = constant.value
     return constants

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from delta_hpc.constants import scientific
+from delta_hpc.constants import training_only
 
-MOMENTUM = scientific(0.9)
-MEMORY = scientific(0.95)
-DAMPING = scientific(0.01)  # of the mean eigenvalue
+MOMENTUM = training_only(0.9)
+MEMORY = training_only(0.95)
+DAMPING = training_only(0.01)  # of the mean eigenvalue
 
 
 def _whitener(covariance: np.ndarray) -> np.ndarray:

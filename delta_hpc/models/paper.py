@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from delta_hpc.constants import scientific
+from delta_hpc.constants import scientific, training_only
 from delta_hpc.graph.margins import HOPS
 from delta_hpc.graph.tiles import Tile
 from delta_hpc.hashing import scramble
@@ -24,7 +24,7 @@ DEFAULTS = Defaults(
 REVISION = scientific(1)
 HEAD_WIDTH = scientific(32)
 LOG_KAPPA_RANGE = scientific([-10.0, 3.0])
-RATE = scientific(1e-3)
+RATE = training_only(1e-3)
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def measure_response(ensemble: Ensemble, world: World, kind: str | None) -> Resp
     patches = min(PATCHES, len(shapes))
     starts = np.arange(patches + 1) * len(shapes) // patches
     # For each patch: the sums of w, of w times the response, and of w |e|².
-    weights, responses, squares = sums = np.zeros((3, patches))
+    weights, responses, squares = np.zeros((3, patches))
     with world.together():
         for patch in world.share(patches):
             signals.check()
@@ -67,7 +67,7 @@ def measure_response(ensemble: Ensemble, world: World, kind: str | None) -> Resp
             weights[patch] = weight.sum()
             responses[patch] = _responses(ensemble, rows, component=patch % 2) @ weight
             squares[patch] = np.square(catalog.take(Column.E, rows)).sum(axis=1) @ weight
-    weights, responses, squares = world.total(sums)
+    weights, responses, squares = world.total(np.array([weights, responses, squares]))
     mean = responses.sum() / weights.sum()
     scatter = np.square(responses - mean * weights).sum() * patches / max(patches - 1, 1)
     return Response(

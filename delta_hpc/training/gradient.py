@@ -39,26 +39,26 @@ class Gradients:
     def _validation_sums(self) -> Tensor:
         """The loss of the average weights, and its variance."""
         self.weights.put_in_model(self.weights.average)
-        loss, variance = sums = self._zeros(2)
+        loss, variance = self._zeros(1), self._zeros(1)
         for tile in self.batches.tiles_of(self.batches.validation):
             eta = self.model(tile.inputs)
             loss += self.model.loss(eta, tile.shapes) @ tile.shapes.weight
             if self.model.has_baseline:
                 moved = eta - self.model.baseline(tile.inputs)
                 variance += (moved * tile.shapes.weight).square().sum() / 2
-        return sums
+        return torch.cat([loss, variance])
 
     def _training_sums(self, step: Step, batch: tuple[int, int]) -> Tensor:
         """The loss of the current weights, and the shapes' weight. It leaves the gradient."""
         self.weights.put_in_model(self.weights.current)
-        total_loss, total_weight = sums = self._zeros(2)
+        total_loss, total_weight = self._zeros(1), self._zeros(1)
         for tile in self.batches.training_tiles(*batch):
             losses, weight = self.model.training_loss(tile, step)
             loss = losses @ weight
             loss.backward()
             total_loss += loss.detach()
             total_weight += weight.sum()
-        return sums
+        return torch.cat([total_loss, total_weight])
 
     def _on_this_rank(self, step: Step, batch: tuple[int, int] | None, validate: bool) -> Tensor:
         self.model.zero_grad()

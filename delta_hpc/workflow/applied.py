@@ -49,10 +49,10 @@ def method_of(models: Record, config: Config) -> Method:
             f"The models of predict.model need the properties {properties}, in that order, but "
             f"this config gives {config.properties}."
         )
-    for name, value in method.shell_constants.items():
+    for name, value in method.prediction_constants.items():
         if (learnt := models.ingredients.constants.get(name)) != value:
             raise InputError(
-                f"The models of predict.model were trained on wide quadrupoles with {name} = "
+                f"The models of predict.model were trained with {name} = "
                 f"{learnt}, and this version of delta-hpc has {value}. Train them again."
             )
     return method

@@ -9,7 +9,7 @@ from delta_hpc.config_file import dump_config
 from delta_hpc.errors import DeltaError
 from delta_hpc.files import UNFINISHED_SUFFIX, atomic, flush_to_disk, write_text
 from delta_hpc.workflow import previous, upgrade
-from delta_hpc.workflow.layout import PARTIAL, RESOLVED
+from delta_hpc.workflow.layout import FAILURE, PARTIAL, RESOLVED
 from delta_hpc.workflow.records import CONFIG_COPY, RECORD, Record, stored_files
 from delta_hpc.workflow.run import Run
 from delta_hpc.workflow.stage import Stage, Values
@@ -46,7 +46,8 @@ def seal(run: Run, stage: Stage, folder: Path, summary: Values) -> None:
         if not receipt_path(files[name], checksums[name]).exists():
             files[name].unlink()
             raise DeltaError(
-                f"{files[name]} was damaged after it was written. Run again to redo it."
+                f"{files[name]} was damaged after it was written, and has been removed. Run "
+                f"`delta-hpc {stage.name}` on the whole config to redo it."
             )
     for path in *files.values(), *{path.parent for path in files.values()}:
         flush_to_disk(path)
@@ -56,15 +57,17 @@ def seal(run: Run, stage: Stage, folder: Path, summary: Values) -> None:
 
 def reuse(run: Run, stage: Stage, source: Path) -> Path:
     """A sealed folder with the result that `previous.find` found. The source stays as it is."""
-    folder, record = run.partial(stage.name), run.record_in(source)
-    if source == folder or record is None:
-        return source
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    folder = run.partial(stage.name)
+    record = run.record_in(source)
+    if record is None:
+        raise FileNotFoundError(source / RECORD)
+    if source != folder:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        for name in record.sizes:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(source / name, folder / name)
     write_text(folder / CONFIG_COPY, dump_config(run.config))
-    for name in record.sizes:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(source / name, folder / name)
     if stage.relabel and record.labels != stage.labels(run):
         stage.relabel(run, folder)
     seal(run, stage, folder, record.summary)
@@ -85,6 +88,7 @@ def publish(run: Run, stage: Stage, sealed: Path) -> None:
     for name in stage.exports:
         with atomic(root / name) as scratch:
             shutil.copyfile(place / name, scratch)
+    (root / FAILURE).unlink(missing_ok=True)
     write_text(root / RESOLVED, dump_config(run.config))
     for other in list((root / PARTIAL).glob(f"{stage.folder}-*")):
         # An unfinished training stays, for the day that its config comes back.

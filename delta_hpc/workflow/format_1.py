@@ -48,7 +48,11 @@ def _settings(old: Values) -> Values:
 
 
 def _weights_have_changed(models: Path) -> bool:
-    """The predictions beside them hold a digest of the weights that they were made with."""
+    """Trained weights are nearly all other than 0, and the predictions beside them hold their
+    digest."""
+    for path in models.glob("fold-*.safetensors"):
+        if path.read_bytes().count(0) > path.stat().st_size / 3:
+            return True
     witness = models.with_name("predictions") / "_stage.json"
     config = models.with_name("config.resolved.yaml")
     if models.name != "models" or not witness.exists():

@@ -81,8 +81,9 @@ class Method:
     def prediction_constants(self) -> dict[str, Any]:
         """Those between a catalog and its eta."""
         tiles = constants_of("graph/margins.py", "data/folds.py")
-        return self.shell_constants | tiles | model_constants(self.kind)
+        return self.shell_constants | tiles | model_constants(self.kind, training=False)
 
     @property
     def training_constants(self) -> dict[str, Any]:
-        return self.prediction_constants | constants_of("training")
+        own = model_constants(self.kind, training=True)
+        return self.prediction_constants | own | constants_of("training")

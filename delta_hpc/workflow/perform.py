@@ -26,11 +26,11 @@ def _work(job: Job, stage: Stage) -> Summary:
         if job.world.leads and not stage.needs:
             commit.discard(job.folder)
         raise
-    if summary is None:
+    if summary is None and stage.placement is Placement.ARRAY:
         return None
     seconds = round(time.monotonic() - start_s, 2)
     say(f"  done in {seconds:.1f} s")
-    return summary | {"seconds": seconds}
+    return (summary or {}) | {"seconds": seconds}
 
 
 def perform(run: Run, world: World, stage: Stage, request: Request, *, hold: bool = False) -> None:

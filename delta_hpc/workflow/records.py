@@ -10,16 +10,20 @@ from typing import Self
 
 from delta_hpc.checksums import checksum
 from delta_hpc.errors import InputError
-from delta_hpc.files import read_json
 from delta_hpc.formats import VERSION_KEY, Format
 from delta_hpc.hashing import digest
-from delta_hpc.workflow.format_1 import record_from_format_1
+from delta_hpc.workflow.format_1 import UNKNOWN_INPUTS, record_from_format_1
 from delta_hpc.workflow.stage import Values
 
 RECORD_FORMAT = Format(migrations=(record_from_format_1,))
 # Parquet readers skip names that start with _
 RECORD = "_stage.json"
 CONFIG_COPY = "_config.yaml"  # the config that made the folder; it is for people, and never read
+
+
+class DamagedRecord(InputError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is damaged. Restore it.")
 
 
 def _changed_keys(before: Values, now: Values) -> list[str]:
@@ -61,6 +65,9 @@ class Ingredients:
         """In words, for `status`."""
         changes = describe_changes(before.settings, self.settings)
         for name in _changed_keys(before.inputs, self.inputs):
+            if before.inputs == UNKNOWN_INPUTS:
+                changes.append("its inputs have changed since release 0.1.0 made it")
+                break
             if name not in before.inputs:
                 changes.append(f"{name} is new")
             elif name not in self.inputs:
@@ -68,7 +75,9 @@ class Ingredients:
             else:
                 changes.append(f"{name} has changed")
         if names := _changed_keys(before.constants, self.constants):
-            changes.append(f"this version of delta-hpc has another {', '.join(names[:3])}")
+            changes.append(
+                f"this version of delta-hpc does it differently ({', '.join(names[:3])})"
+            )
         return changes
 
 
@@ -92,13 +101,16 @@ class Record:
         path = folder / RECORD
         if not path.exists():
             return None
-        stored = read_json(path)
+        try:
+            stored = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise DamagedRecord(path) from error
         stated = stored.pop("checksum", None)
+        version = stored.get(VERSION_KEY, 0)
+        from_first_release = version == 1 and stated is None  # it wrote no checksum
+        if version <= RECORD_FORMAT.version and not from_first_release and stated != digest(stored):
+            raise DamagedRecord(path)
         content = RECORD_FORMAT.opened(stored, path)
-        if stored[VERSION_KEY] > 1 and stated != digest(stored):  # version 1 had no checksum
-            raise InputError(
-                f"{path} is damaged (its checksum is wrong). Restore it, or delete it."
-            )
         ingredients = Ingredients(**content["ingredients"])
         sizes, checksums = content["files"], content["checksums"]
         return cls(ingredients, content["labels"], content["summary"], sizes, checksums)
@@ -115,13 +127,9 @@ class Record:
         as_read_back = json.loads(json.dumps(RECORD_FORMAT.stamped(content)))
         RECORD_FORMAT.write(folder / RECORD, content | {"checksum": digest(as_read_back)})
 
-    def digest(self, *patterns: str) -> str:
-        """Of the contents of the files whose names match, or of all."""
-        chosen = {
-            name: value
-            for name, value in self.checksums.items()
-            if any(fnmatch(name, pattern) for pattern in patterns or "*")
-        }
+    def digest(self, pattern: str = "*") -> str:
+        """Of the contents of the files whose names match."""
+        chosen = {name: value for name, value in self.checksums.items() if fnmatch(name, pattern)}
         return digest(chosen)[:16]
 
     def is_intact(self, name: str, path: Path) -> bool:

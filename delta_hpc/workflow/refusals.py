@@ -14,10 +14,17 @@ def _may_do(command: str, stage: Stage) -> bool:
 
 
 def _not_by_this_command(run: Run, stage: Stage, state: State) -> InputError:
+    """If the catalog would change, its settings say why better than its columns do."""
+    for name in run.staged:
+        if before := run.record_in(run.root / STAGES[name].folder):
+            changes = describe_changes(before.ingredients.settings, STAGES[name].settings(run))
+            if changes and state.name == "stale":
+                state = State(state.name, tuple(changes))
     why = f" ({state.explanation})" if state.reasons else ""
     return InputError(
         f"The {stage.folder} for this config in {run.root} are {state.name}{why}. Nothing was "
-        f"changed. Run `delta-hpc {stage.name}` or `delta-hpc run` first, with the same overrides."
+        f"changed. Give the overrides that they were made with, or run `delta-hpc {stage.name}` "
+        "with these first."
     )
 
 
@@ -26,13 +33,13 @@ def check_config(run: Run, command: str, stages: list[Stage]) -> None:
     for stage in stages:
         settings = stage.settings(run)
         if not stage.needs:
-            stage.inputs(run)  # it refuses files that are not there
+            run.inputs(stage.name)  # it refuses files that are not there
         if _may_do(command, stage):
             continue
         known = [record for _, record in previous.known_results(run, stage)]
         if not any(record.ingredients.settings == settings for record in known):
             refuse_foreign_results(run.root)
-            state = State("missing")
+            state = run.state_without_record(stage.name)
             if record := run.record(stage.name):
                 changes = describe_changes(record.ingredients.settings, settings)
                 state = State("stale", tuple(changes))

@@ -1,6 +1,7 @@
 """A config and its output folder: what each stage has stored, and whether that is up to date."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +14,7 @@ from delta_hpc.ingest.locate import input_files
 from delta_hpc.workflow import applied
 from delta_hpc.workflow.layout import PARTIAL
 from delta_hpc.workflow.method import Method
-from delta_hpc.workflow.records import RECORD, Ingredients, Record, describe_changes
+from delta_hpc.workflow.records import RECORD, DamagedRecord, Ingredients, Record, describe_changes
 from delta_hpc.workflow.stage import Stage, Values
 from delta_hpc.workflow.table import STAGES, TABLE
 from delta_hpc.workflow.upgrade import link_records
@@ -73,11 +74,13 @@ class Run:
         return folder, status.st_ino, status.st_mtime_ns
 
     def record_in(self, folder: Path) -> Record | None:
+        """None also if the record is damaged."""
         if not (folder / RECORD).exists():
             return None
         identity = self._identity(folder)
-        if identity not in self._records and (record := Record.read(folder)):
-            self._records[identity] = record
+        with suppress(DamagedRecord):
+            if identity not in self._records and (record := Record.read(folder)):
+                self._records[identity] = record
         return self._records.get(identity)
 
     def record(self, stage: str) -> Record | None:
@@ -163,11 +166,20 @@ class Run:
 
     # What is up to date
 
+    def inputs(self, stage: str) -> Values:
+        declared = STAGES[stage]
+        if declared.inputs:
+            return declared.inputs(self)
+        inputs: Values = {}
+        for name in declared.needs:
+            inputs |= self.result_input(name)
+        return inputs
+
     def ingredients(self, stage: str) -> Ingredients:
         """What its result would be made from now. The stages that it needs must be done."""
         declared = STAGES[stage]
         return Ingredients.as_stored(
-            declared.settings(self), declared.inputs(self), declared.constants(self)
+            declared.settings(self), self.inputs(stage), declared.constants(self)
         )
 
     def partial(self, stage: str) -> Path:
@@ -181,10 +193,14 @@ class Run:
                 return self.root / name
         return self.damaged_file(self.folder(stage), record)
 
+    def state_without_record(self, stage: str) -> State:
+        path = self.folder(stage) / RECORD
+        return State("damaged", (f"{path} is damaged",)) if path.exists() else State("missing")
+
     def _compare(self, stage: str, now: Ingredients, labels: Values, verify: bool) -> State:
         record = self.record(stage)
         if record is None:
-            return State("missing")
+            return self.state_without_record(stage)
         if record.ingredients.fingerprint != now.fingerprint:
             return State("stale", tuple(now.changes_since(record.ingredients)))
         if verify and (path := self._file_at_fault(stage, record)):
@@ -200,14 +216,14 @@ class Run:
             return State("started", state.reasons)
         return state
 
-    def _state_by_what_is_known(self, stage: Stage, verify: bool) -> State:
-        """Where an input cannot be found, what the record says of it stands in."""
+    def _lenient_state(self, stage: Stage, verify: bool) -> State:
+        """`state`, for when some input may be gone: that one is taken to be as it was recorded."""
         record = self.record(stage.name)
         if record is None:
-            return State("missing")
+            return self.state_without_record(stage.name)
         unknown: list[str] = []
 
-        def value(find: Callable[[Run], Values], recorded: Values) -> Values:
+        def or_recorded(find: Callable[[Run], Values], recorded: Values) -> Values:
             try:
                 return find(self)
             except InputError as error:
@@ -216,11 +232,11 @@ class Run:
 
         before = record.ingredients
         now = Ingredients.as_stored(
-            value(stage.settings, before.settings),
-            value(stage.inputs, before.inputs),
-            value(stage.constants, before.constants),
+            or_recorded(stage.settings, before.settings),
+            or_recorded(lambda run: run.inputs(stage.name), before.inputs),
+            or_recorded(stage.constants, before.constants),
         )
-        state = self._compare(stage.name, now, value(stage.labels, record.labels), verify)
+        state = self._compare(stage.name, now, or_recorded(stage.labels, record.labels), verify)
         return State(state.name, (*state.reasons, *unknown[:1]))
 
     def states(self, *, verify: bool = True) -> dict[str, State]:
@@ -232,13 +248,13 @@ class Run:
             needs = [name for name in stage.needs if name in states and not STAGES[name].is_cache]
             awaited = [name for name in needs if not states[name].done]
             if awaited:
-                state = self._state_by_what_is_known(stage, verify)
+                state = self._lenient_state(stage, verify)
                 if state.done:
                     state = State("stale", (f"if {awaited[-1]} gives another result",))
             else:
                 try:
                     state = self.state(stage.name, verify=verify)
                 except InputError:
-                    state = self._state_by_what_is_known(stage, verify)
+                    state = self._lenient_state(stage, verify)
             states[stage.name] = state
         return states

@@ -49,10 +49,11 @@ class _Runner:
             path = self.config.output / FAILURE
             with suppress(OSError, InputError):
                 if self.world.leads or not path.exists():
-                    run = Run(self.config)
-                    unfinished = (s for s in stages[:-1] if not run.state(s.name).done)
+                    with no_commits(self.config.output):
+                        run = Run(self.config)
+                        unfinished = [s for s in stages[:-1] if not run.state(s.name).done]
                     failure = {
-                        "stage": next(unfinished, stages[-1]).name,
+                        "stage": [*unfinished, stages[-1]][0].name,
                         "cause": str(error) if isinstance(error, DeltaError) else repr(error),
                         "exit_status": getattr(error, "exit_status", 1),
                     }
@@ -89,7 +90,7 @@ class _Runner:
         return self._team_size(run, stage) > 1
 
     def go(self) -> None:
-        with self.world.together():
+        with self.world.together(), no_commits(self.config.output):
             run = Run(self.config)
         first, *waiting = self.stages
         if self.shared:
@@ -97,7 +98,8 @@ class _Runner:
         with self._noting_failure([first]):
             perform(run, self.world, first, self.request, hold=True)
         self.world.once(lambda: self._accept(run))
-        run.upgraded.clear()  # they are on the disk now
+        if not self.shared:
+            run.upgraded.clear()  # the first rank has written them
         while waiting:
             if self._needs_team(run, waiting[0]):
                 # Starting ranks takes seconds, so one team also does the stages that follow.

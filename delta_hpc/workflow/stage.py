@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from delta_hpc.workflow.run import Run
 
 Values = dict[str, Any]  # JSON values, by names that a user would recognise
-Summary = Values | None  # None: other tasks of an array have not finished their share
+Summary = Values | None  # None, from a task of an array: the others have not finished
 
 
 class Placement(Enum):
@@ -65,14 +65,15 @@ class Stage:
     """Fills `job.folder`, going on from what an interrupted try left there. Every rank calls it."""
     placement: Placement = Placement.ONE_PROCESS
     needs: tuple[str, ...] = ()
+    """The stages whose results it reads. Its command brings them up to date first."""
     uses: tuple[str, ...] = ()
     """Optional stages, whose results it takes in if they are up to date."""
 
     # Its fingerprint. Together these must change exactly when the result would.
     settings: Callable[["Run"], Values] = _nothing
     """By the config's keys."""
-    inputs: Callable[["Run"], Values] = _nothing
-    """Digests of the files and the earlier results that it reads."""
+    inputs: Callable[["Run"], Values] | None = None
+    """Digests of the files and the earlier results that it reads. Without it: all that it needs."""
     constants: Callable[["Run"], Values] = _nothing
     labels: Callable[["Run"], Values] = _nothing
     """What it stores but does not compute with. A change of these only calls `relabel`."""

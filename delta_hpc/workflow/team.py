@@ -11,6 +11,7 @@ from delta_hpc.config import Config
 from delta_hpc.errors import DeltaError, explained
 from delta_hpc.files import read_json, write_json
 from delta_hpc.training.budget import local_ranks
+from delta_hpc.workflow.layout import no_commits
 from delta_hpc.workflow.perform import perform
 from delta_hpc.workflow.run import Run
 from delta_hpc.workflow.stage import Placement, Request, Stage
@@ -56,7 +57,9 @@ def serve() -> None:
             world = ranks.join(config.compute.device)
             console.quiet(order["quiet"] or not world.leads)
             for name in order["stages"]:
-                perform(Run(config), world, STAGES[name], Request(**order["request"]))
+                with no_commits(config.output):
+                    run = Run(config)
+                perform(run, world, STAGES[name], Request(**order["request"]))
     except DeltaError as error:
         local.report(error)
         sys.exit(error.exit_status)

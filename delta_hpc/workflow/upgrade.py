@@ -12,6 +12,7 @@ from delta_hpc.checksums import checksum, receipt_path
 from delta_hpc.data.schema import Column
 from delta_hpc.errors import InputError
 from delta_hpc.files import read_json
+from delta_hpc.formats import VERSION_KEY
 from delta_hpc.hashing import digest
 from delta_hpc.workflow import format_1
 from delta_hpc.workflow.format_1 import ORIGINAL, UNKNOWN_INPUTS
@@ -52,14 +53,14 @@ def _was_made_from_what_is_there(run: "Run", stage: str, original: Values) -> bo
         inputs = {"catalog": catalog.get("all"), "models": models}
     elif stage == "evaluate":
         inputs = {"predictions": fingerprint("predict")}
-    else:
-        inputs = {name: fingerprint(name) for name in ("ingest", "evaluate", "explain")}
+    else:  # an explanation of that release is out of date, and so is a report that shows one
+        inputs = {name: fingerprint(name) for name in ("ingest", "evaluate")} | {"explain": None}
     return inputs == original["inputs"]
 
 
-def _constants_then(record: Record, now: Values) -> Values:
-    """The migration gives a record all constants of its release, and not just its stage's."""
-    return {name: value for name, value in record.ingredients.constants.items() if name in now}
+def _constants_then(now: Values) -> Values:
+    """What release 0.1.0 had for the constants that a stage has `now`."""
+    return {name: value for name, value in read_json(format_1.CONSTANTS).items() if name in now}
 
 
 def link_records(run: "Run") -> None:
@@ -70,11 +71,13 @@ def link_records(run: "Run") -> None:
             continue
         run.upgraded[stage.name] = record
         with suppress(InputError):  # something that it was made from is gone
+            constants = _constants_then(stage.constants(run))
+            then = replace(record.ingredients, constants=constants)
+            run.upgraded[stage.name] = replace(record, ingredients=then)
             if _was_made_from_what_is_there(run, stage.name, _original(record)):
                 now = run.ingredients(stage.name)
                 # The report had no settings of its own.
-                settings = record.ingredients.settings or now.settings
-                then = Ingredients(settings, now.inputs, _constants_then(record, now.constants))
+                then = Ingredients(then.settings or now.settings, now.inputs, constants)
                 run.upgraded[stage.name] = replace(record, ingredients=then)
 
 
@@ -86,6 +89,10 @@ def store_upgraded_records(run: "Run") -> None:
             shutil.copyfile(run.root / RESOLVED, folder / CONFIG_COPY)
         record.write(folder)
     run.upgraded.clear()
+    for path in (run.root / PREVIOUS).glob(f"*/{RECORD}"):
+        with suppress(InputError):
+            if read_json(path).get(VERSION_KEY) == 1 and (kept := Record.read(path.parent)):
+                kept.write(path.parent)
 
 
 def _training_fingerprints(run: "Run", labels: list[Values]) -> list[str]:
@@ -112,9 +119,8 @@ def _training_fingerprints(run: "Run", labels: list[Values]) -> list[str]:
 
 
 def _trains_as_then(run: "Run") -> bool:
-    then = read_json(format_1.CONSTANTS)
     now = run.ingredients("train").constants
-    return all(then.get(name) == value for name, value in now.items())
+    return _constants_then(now) == now
 
 
 def is_current(run: "Run", stage: Stage, record: Record) -> bool:

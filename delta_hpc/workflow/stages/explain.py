@@ -21,7 +21,8 @@ def inputs(run: Run) -> Values:
 
     columns = Column.CELL, Column.ID, Column.E, Column.WEIGHT, Column.PROPERTIES
     names = {"the list of properties": run.attributes.properties}
-    return run.result_input("train") | run.catalog_inputs(*columns) | names
+    weights = {"the result of train": run.models_record.digest("*.safetensors")}
+    return weights | run.catalog_inputs(*columns) | names
 
 
 def constants(run: Run) -> Values:
