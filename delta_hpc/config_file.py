@@ -1,8 +1,10 @@
 """Reading a config and its overrides, and saying what is wrong with them."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -19,6 +21,15 @@ MAX_DEPTH = 16
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
+class _Unquoted(str):
+    """Text that YAML would turn into a number, a truth value or a date, and what it would give.
+
+    Which of the two is meant depends on the key: 01234567 may be the name of an account.
+    """
+
+    value: Any
+
+
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -31,13 +42,56 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         return super().construct_mapping(node, deep)
 
 
+def _construct_unquoted(loader: Any, node: yaml.ScalarNode) -> _Unquoted:
+    text = _Unquoted(loader.construct_scalar(node))
+    text.value = str(text)
+    if re.fullmatch(r"[+-]?\d+", text):
+        text.value = int(text)  # decimal, even after a 0
+    elif ":" not in text:  # YAML would read 1:30:00 as 5400
+        with suppress(ValueError, KeyError):
+            text.value = yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
+    return text
+
+
+for _tag in "int", "float", "bool", "timestamp":
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _construct_unquoted)
+
+
+def types_within(annotation: Any) -> list[Any]:
+    """Every type that an annotation mentions, through its unions and lists."""
+    return [annotation, *(inner for part in get_args(annotation) for inner in types_within(part))]
+
+
+def sections_within(annotation: Any) -> list[type[BaseModel]]:
+    types = types_within(annotation)
+    return [kind for kind in types if isinstance(kind, type) and issubclass(kind, BaseModel)]
+
+
+def _resolved(value: Any, annotation: Any) -> Any:
+    """Unquoted text stays as it was typed where the schema takes text."""
+    if isinstance(value, _Unquoted):
+        takes_text = any(kind is str or kind is Path for kind in types_within(annotation))
+        return str(value) if takes_text else value.value
+    if isinstance(value, list):
+        return [_resolved(item, annotation) for item in value]
+    if isinstance(value, dict):
+        sections = sections_within(annotation)
+        fields = {k: f.annotation for section in sections for k, f in section.model_fields.items()}
+        return {str(key): _resolved(item, fields.get(key)) for key, item in value.items()}
+    return value
+
+
 def _parse(text: bytes | str, origin: str) -> Any:
     try:
         depth = aliases = 0
         for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            aliases += isinstance(event, yaml.AliasEvent)
+            match event:
+                case yaml.CollectionStartEvent():
+                    depth += 1
+                case yaml.CollectionEndEvent():
+                    depth -= 1
+                case yaml.AliasEvent():
+                    aliases += 1
             if depth > MAX_DEPTH or aliases > MAX_ALIASES:
                 raise InputError(
                     f"{origin} is past the limits of {MAX_DEPTH} levels and {MAX_ALIASES} aliases."
@@ -49,7 +103,7 @@ def _parse(text: bytes | str, origin: str) -> Any:
 
 def _anchor_paths(values: dict[str, Any], base: Path) -> None:
     for holder, key in (values, "output"), (values.get("predict"), "model"):
-        if isinstance(holder, dict) and isinstance(holder.get(key), str | int):
+        if isinstance(holder, dict) and isinstance(holder.get(key), str):
             holder[key] = base / Path(str(holder[key])).expanduser()
     for source in values.get("catalog"), values.get("shapes"):
         files = source.get("files") if isinstance(source, dict) else None
@@ -75,21 +129,26 @@ def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[st
 
 def _locate(schema: type[BaseModel], location: tuple[Any, ...]) -> tuple[str, list[str]]:
     """The dotted key, without pydantic's labels of union members, and its section's keys."""
-    parts, known = [], list(schema.model_fields)
-    section: Any = schema
-    for part in location:
-        if section is None or part == section.__name__ or part == "str":
-            continue
-        parts.append(str(part))
-        known, field = list(section.model_fields), section.model_fields.get(part)
-        options = (field.annotation, *get_args(field.annotation)) if field else ()
-        section = next((o for o in options if hasattr(o, "model_fields")), None)
-    return ".".join(parts), known
+    keys: list[str] = []
+    known: list[str] = []
+    sections = [schema]
+    for step in location:
+        if labelled := [section for section in sections if section.__name__ == step]:
+            sections = labelled
+        elif sections and step != "str":
+            keys.append(str(step))
+            if isinstance(step, str):  # and not the number of an entry in a list
+                known = list(sections[0].model_fields)
+                field = sections[0].model_fields.get(step)
+                sections = sections_within(field.annotation) if field else []
+    return ".".join(keys), known
 
 
 def validate(schema: type[Schema], values: dict[str, Any], origin: str) -> Schema:
     try:
-        return schema.model_validate(values)
+        return schema.model_validate(_resolved(values, schema))
+    except RecursionError as error:
+        raise InputError(f"{origin}: an alias stands within the value that it names.") from error
     except ValidationError as error:
         problems: dict[str, str] = {}
         for problem in error.errors()[:20]:
