@@ -1,6 +1,7 @@
 """The one schema behind YAML files, command-line overrides and Python."""
 
 import glob
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +10,9 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    Tag,
     field_validator,
     model_validator,
 )
@@ -19,6 +22,7 @@ from delta_hpc.models.kinds import kinds
 
 MAX_NEIGHBOURS = 256
 MAX_PROPERTIES = 64
+MAX_CLASSES = 32
 MAX_FOLDS = 32
 
 
@@ -69,44 +73,71 @@ class Section(BaseModel):
 
 class SkyPosition(Section):
     ra: str
-    """Column of right ascensions: degrees, or sexagesimal hours."""
+    """Column of right ascensions: numbers, or sexagesimal hours."""
     dec: str
-    """Column of declinations: degrees, decimal or sexagesimal."""
+    """Column of declinations: numbers, or sexagesimal degrees."""
+    unit: Literal["deg", "rad"] | None = None
+    """Of `ra` and `dec`. Without it: the unit that the file states, or else degrees."""
+    ra_unit: Literal["hour", "deg", "rad"] | None = None
+    """Of `ra` alone, where it differs from `unit`."""
 
 
 class Position(Section):
     ra: str | None = None
-    """Column of right ascensions: degrees, or sexagesimal hours."""
+    """Column of right ascensions: numbers, or sexagesimal hours."""
     dec: str | None = None
-    """Column of declinations: degrees, decimal or sexagesimal."""
+    """Column of declinations: numbers, or sexagesimal degrees."""
     redshift: str | None = None
-    """Column of redshifts."""
+    """Column of spectroscopic redshifts."""
     x: str | None = None
-    """Column of x in a box, in Mpc/h."""
+    """Column of comoving x in a box."""
     y: str | None = None
     """Column of y."""
     z: str | None = None
-    """Column of z, the line of sight."""
+    """Column of z."""
+    unit: Literal["deg", "rad", "Mpc/h", "kpc/h", "Mpc", "kpc"] | None = None
+    """Of `ra` and `dec`, or of `x`, `y`, `z` and `periodic`. Without it: the unit that the file
+    states, or else degrees or Mpc/h."""
+    ra_unit: Literal["hour", "deg", "rad"] | None = None
+    """Of `ra` alone, where it differs from `unit`."""
+    h: Annotated[float, Field(gt=0, le=2)] | None = None
+    """H0 over 100 km/s/Mpc. Only lengths in Mpc or kpc need it."""
     periodic: Positive | None = None
-    """The side of a periodic box, in Mpc/h."""
+    """The side of a periodic box: in `unit` if that is given, and otherwise in Mpc/h."""
+    line_of_sight: Literal["x", "y", "z"] = "z"
+    """The axis along which a box is seen. `x` and `y` need shapes that are given as `axis`."""
 
-    @model_validator(mode="before")
+    @field_validator("periodic", mode="before")
     @classmethod
-    def _side_is_a_length(cls, values: Any) -> Any:
-        if isinstance(values, dict) and values.get("periodic") is True:
-            raise ValueError("periodic is the side of the box in Mpc/h, not true")
-        if isinstance(values, dict) and values.get("periodic") is False:
-            return values | {"periodic": None}
-        return values
+    def _side_is_a_length(cls, side: Any) -> Any:
+        if side is True:
+            raise ValueError("periodic is the side of the box, not true")
+        return None if side is False else side
 
     @model_validator(mode="after")
     def _sky_or_box(self) -> Self:
-        given = self.given(*type(self).model_fields)
+        given = self.given("ra", "dec", "redshift", "x", "y", "z", "periodic")
         if given != {"ra", "dec", "redshift"} and given - {"periodic"} != {"x", "y", "z"}:
             raise ValueError(
                 f"found {', '.join(sorted(given)) or 'nothing'}. Give ra, dec and redshift, "
                 "or x, y and z with an optional periodic"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _units_suit_the_space(self) -> Self:
+        if self.unit and (self.unit in ("deg", "rad")) != self.sky:
+            raise ValueError(
+                f"unit is {self.unit}, but the sky takes deg or rad, and a box a length: Mpc/h"
+            )
+        if self.sky and (self.h or self.line_of_sight != "z"):
+            raise ValueError("h and line_of_sight are only for a box")
+        if self.ra_unit and not self.sky:
+            raise ValueError("ra_unit is only for the sky")
+        if self.unit in ("Mpc", "kpc") and not self.h:
+            raise ValueError(f"lengths in {self.unit} need h, as in h: 0.7")
+        if self.h and self.unit in ("Mpc/h", "kpc/h"):
+            raise ValueError(f"lengths in {self.unit} need no h; remove it")
         return self
 
     @property
@@ -127,52 +158,105 @@ class Shape(Section):
     """Column of major-axis angles, instead of e1 and e2."""
     unit: Literal["deg", "rad"] | None = None
     """The unit of `angle`."""
+    axis_ratio: str | None = None
+    """Column of minor over major axes. With `angle`, it gives an ellipticity."""
+    axis: Annotated[list[str], Field(min_length=3, max_length=3)] | None = None
+    """In a box: the three columns of the major axis, along `position`'s x, y and z."""
     frame: Frame
     """The two axes: angles run from the first toward the second."""
     weight: str | None = None
     """Column of shape weights."""
     kind: Literal["shear", "distortion"] | None = None
-    """Whether |e| is (a - b)/(a + b) or (a² - b²)/(a² + b²). Cleaned shapes need it."""
+    """Whether |e| is (a - b)/(a + b) or (a² - b²)/(a² + b²). Cleaned shapes need it.
+    With `axis_ratio` it is `shear` unless given."""
 
     @model_validator(mode="after")
-    def _components_or_angle(self) -> Self:
-        given = self.given("e1", "e2", "angle", "unit")
-        if given not in ({"e1", "e2"}, {"angle", "unit"}):
+    def _one_way_to_give_it(self) -> Self:
+        given = self.given("e1", "e2", "angle", "unit", "axis_ratio", "axis")
+        if given not in ({"e1", "e2"}, {"axis"}) and given - {"axis_ratio"} != {"angle", "unit"}:
             raise ValueError(
-                f"found {', '.join(sorted(given)) or 'no columns'}. Give e1 and e2, "
-                "or angle and its unit (deg or rad)"
+                f"found {', '.join(sorted(given)) or 'no columns'}. Give e1 and e2; or angle and "
+                "its unit (deg or rad), with an optional axis_ratio; or axis"
             )
-        if self.angle and self.kind:
-            raise ValueError("kind describes e1 and e2; remove it where there is only an angle")
+        if self.angles_only and self.kind:
+            raise ValueError("kind describes |e|; remove it where there is only an angle or axis")
         return self
 
     @property
+    def angles_only(self) -> bool:
+        """Whether it gives only a direction, and no size of the ellipticity."""
+        return self.e1 is None and self.axis_ratio is None
+
+    @property
     def columns(self) -> list[str]:
-        return [c for c in (self.e1, self.e2, self.angle, self.weight) if c]
+        named = self.e1, self.e2, self.angle, self.axis_ratio, *(self.axis or []), self.weight
+        return [column for column in named if column]
+
+
+class Colour(Section):
+    name: str
+    """What a colour is called."""
+    fluxes: Annotated[list[str], Field(min_length=2, max_length=2)]
+    """Two columns of fluxes. The colour is -2.5 log10 of their ratio, where both are positive."""
+
+    @model_validator(mode="after")
+    def _two_fluxes(self) -> Self:
+        if self.fluxes[0].lower() == self.fluxes[1].lower():
+            raise ValueError("a colour needs two different fluxes")
+        return self
+
+
+class Classes(Section):
+    name: str
+    """A column of classes."""
+    classes: Annotated[list[str], Field(min_length=1, max_length=MAX_CLASSES)]
+    """Its classes. Give them where some are numbers, or where a catalog lacks one."""
+
+
+def _kind_of_property(value: Any) -> str:
+    if isinstance(value, Section):
+        return type(value).__name__
+    if isinstance(value, dict):
+        return "Classes" if "classes" in value else "Colour"
+    return "str"
+
+
+Property = Annotated[
+    Annotated[str, Tag("str")]
+    | Annotated[Colour, Tag("Colour")]
+    | Annotated[Classes, Tag("Classes")],
+    Discriminator(_kind_of_property),
+]
 
 
 class Duplicates(Section):
-    keep: Literal["first", "last", "highest", "lowest"]
-    """Which of the rows that share an ID to keep."""
+    keep: Literal["first", "last", "highest", "lowest", "all"]
+    """Which of the rows that share an ID or a position to keep. `all` is only for positions."""
     by: str | None = None
     """The column that `highest` and `lowest` compare."""
 
     @model_validator(mode="after")
     def _column_where_needed(self) -> Self:
         if (self.keep in ("highest", "lowest")) != (self.by is not None):
-            raise ValueError("give `by` with highest or lowest, and not with first or last")
+            raise ValueError("give `by` with highest or lowest, and only with those")
         return self
 
 
 class Source(Section):
     files: Patterns
-    """Files, glob patterns or folders: FITS, Parquet, HDF5, text or HATS."""
+    """Files, glob patterns or folders, in any of the [formats](files.md)."""
     table: str | None = None
     """The FITS extension (name or number) or HDF5 path, where several hold the columns."""
     where: Annotated[Texts, Field(max_length=256)] = []
     """Cuts that a row must pass, such as `ZWARN == 0`, `TYPE in [EXP, DEV]` or `MASK & 6 == 0`."""
-    properties: Annotated[Texts, Field(max_length=MAX_PROPERTIES)] = []
-    """Columns that the model sees. They must not be changed by lensing."""
+    properties: Annotated[
+        list[Property], BeforeValidator(_listed), Field(max_length=MAX_PROPERTIES)
+    ] = []
+    """What the model sees: columns, colours or classes. Lensing must not change them."""
+
+    @property
+    def property_names(self) -> list[str]:
+        return [each if isinstance(each, str) else each.name for each in self.properties]
 
 
 class Catalog(Source):
@@ -185,7 +269,7 @@ class Catalog(Source):
     groups: str | None = None
     """A column with a few values. Each value is scored apart."""
     duplicates: Duplicates | None = None
-    """Without it, an ID on two rows is an error."""
+    """Without it, an ID on two rows is an error, and so is a position that over 1% repeat."""
 
 
 class Shapes(Source):
@@ -308,6 +392,37 @@ class Slurm(Section):
     """Shell lines that each job runs first, such as `module load python`."""
 
 
+def _axis_order(columns: list[str]) -> list[int] | None:
+    """[1, 2, 0] for names such as Y, Z, X or A[1], A[2], A[0]; None if they do not tell."""
+    names = [re.sub(r"\(\d+\)$", "", column).lower() for column in columns]
+    for letters in zip(*names):
+        if "".join(sorted(letters)) in ("xyz", "012", "123"):
+            return [sorted(letters).index(letter) for letter in letters]
+    return None
+
+
+def _check_shape_suits_position(key: str, shape: Shape, position: Position) -> None:
+    if shape.axis and position.sky:
+        raise ValueError(f"{key}.axis is only for a box")
+    if (shape.frame == "x-y") == position.sky:
+        raise ValueError(
+            f"{key}.frame is {shape.frame}, but a box takes x-y, and the sky "
+            "west-north, east-north, north-east or south-east"
+        )
+    if position.line_of_sight != "z" and not shape.axis:
+        raise ValueError(
+            f"line_of_sight is {position.line_of_sight}, but {key} is already projected. Give it "
+            "as axis, or name the columns of its plane as position's x and y"
+        )
+    if shape.axis:
+        orders = _axis_order(position.columns), _axis_order(shape.axis)
+        if None not in orders and orders[0] != orders[1]:
+            raise ValueError(
+                f"{key}.axis is {shape.axis}, but the position is {position.columns}. Give both "
+                "in one order, and choose the view with position.line_of_sight"
+            )
+
+
 class Config(Section):
     """Everything about a run. `load_config` reads one from a file.
 
@@ -345,7 +460,8 @@ class Config(Section):
 
     @property
     def properties(self) -> list[str]:
-        return self.catalog.properties + (self.shapes.properties if self.shapes else [])
+        """Their names. One that holds classes becomes several of the model's inputs."""
+        return self.catalog.property_names + (self.shapes.property_names if self.shapes else [])
 
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:
@@ -359,15 +475,12 @@ class Config(Section):
             )
         if shapes and shapes.position and not catalog.position.sky:
             raise ValueError("shapes.position needs a catalog on the sky; match a box by shapes.id")
-        if not catalog.id and (catalog.duplicates or (shapes and shapes.id)):
-            raise ValueError("catalog.duplicates and shapes.id need catalog.id")
+        if shapes and shapes.id and not catalog.id:
+            raise ValueError("shapes.id needs catalog.id")
         own = "shapes.shape" if shapes else "catalog.shape"
         for key, shape in (own, self.shape), ("catalog.truth", catalog.truth):
-            if shape and (shape.frame == "x-y") == catalog.position.sky:
-                raise ValueError(
-                    f"{key}.frame is {shape.frame}, but a box takes x-y, and the sky "
-                    "west-north, east-north, north-east or south-east"
-                )
+            if shape:
+                _check_shape_suits_position(key, shape, catalog.position)
         if len(set(self.properties)) < len(self.properties):
             raise ValueError(f"properties names a column twice: {self.properties}")
         return self

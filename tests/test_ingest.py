@@ -24,6 +24,8 @@ from delta_hpc.data.store import Store
 from delta_hpc.ingest import sort
 from delta_hpc.ingest.build import ingest
 from delta_hpc.ingest.cuts import Cut
+from delta_hpc.ingest.missing import Placeholders
+from delta_hpc.ingest.tally import Tally
 
 
 def config_for(folder, rows, **catalog):
@@ -139,7 +141,7 @@ def test_ids_come_back_exactly(ids, as_text, tmp_path):
 
 
 def test_rows_without_a_place_are_dropped_and_counted_by_reason(tmp_path):
-    bad = sky_rows(id=np.arange(40, 80))
+    bad = sky_rows(seed=1, id=np.arange(40, 80))
     bad["ra"][0], bad["dec"][1], bad["z"][2:7] = np.nan, np.inf, [np.nan, 999999, 0, -0.01, 77]
     files = [write(tmp_path / "good.parquet", sky_rows()), write(tmp_path / "bad.parquet", bad)]
     arrays, summary = ingested(sky_config(tmp_path, files))
@@ -232,9 +234,11 @@ def test_the_out_of_core_sort_does_not_depend_on_batches(tmp_path):
     rows = sky_rows(3000, colour=np.random.default_rng(0).normal(5, 2, 3000))
     for name in "ra", "dec", "z":
         rows[name][:400] = rows[name][0]
-    config, stores = config_for(tmp_path, rows, properties=["colour"]), []
+    config = config_for(tmp_path, rows, properties=["colour"], duplicates={"keep": "all"})
+    stores = []
     for batch_rows in 128, 10**6:
-        ingest(config, tmp_path / str(batch_rows) / "store", Pool(2), 64, batch_rows)
+        summary = ingest(config, tmp_path / str(batch_rows) / "store", Pool(2), 64, batch_rows)
+        assert summary["repeated_positions"] == 399
         stores.append(Store(tmp_path / str(batch_rows) / "store"))
     small, large = map(whole, stores)
     for name in large:
@@ -263,10 +267,20 @@ def test_a_pile_past_the_limit_is_refused(tmp_path, monkeypatch):
         ("a <= 0.1", np.array([0.1, 0.11, np.nan], "f4"), [1, 0, 0]),
         ("a == true", [True, False], [1, 0]),
         ("a == true", ["T", "False"], [1, 0]),
+        ("a != T", ["True", "false", None], [0, 1, 0]),
+        ("a != 'True'", [True, False, None], [0, 1, 0]),
+        ("a < 22", [21.0, -99.0, -np.inf, -1e30, -999.9], [1, 0, 0, 0, 0]),
+        ("a < 22", ["21", "-99", "-", "2.1D+01"], [1, 0, 0, 1]),
+        ("a != 0", [1, -99, 999999], [1, 0, 0]),
+        ("a > 1e41", [1e42, 1e40, np.inf], [1, 0, 0]),
+        ("a == 9999", [9999, 3], [1, 0]),
+        ("e[0] > 0", [1.0, -1.0], [1, 0]),
+        ("Mvir(4) > 0", [1.0, -1.0], [1, 0]),
         ("a & 6 == 0", [1, 2, 4, 9], [1, 0, 0, 1]),
         ("a not in [PSF, 'R X']", ["PSF", "R X", "DEV", None], [0, 0, 1, 0]),
         ("a in (1, 512)", np.array([1, 2], "u1"), [1, 0]),
     ],
 )
 def test_cuts(cut, values, passes):
-    assert Cut.parse(cut).passes(pa.array(values)).tolist() == list(map(bool, passes))
+    present, passed = Cut.parse(cut).apply(pa.array(values), Placeholders({}, Tally()))
+    assert (present & passed).tolist() == list(map(bool, passes))

@@ -1,11 +1,9 @@
 """Print docs/configuration.md from the schema."""
 
 import json
-from typing import get_args
 
-from pydantic import BaseModel
-
-from delta_hpc.config import Config, Shape
+from delta_hpc.config import Classes, Colour, Config, Shape
+from delta_hpc.config_file import sections_within
 from delta_hpc.mocks.settings import Box, Survey
 
 INTRODUCTION = """\
@@ -15,16 +13,18 @@ INTRODUCTION = """\
 
 One schema serves YAML files, overrides such as `train.seed=3`, and `delta_hpc.Config`. An
 override's value is read as YAML. Paths in a file are relative to that file, and paths in an
-override to the working directory. Unknown keys are refused. `compute`, `slurm` and
-`graph.tile_size` never make a stage stale.
+override to the working directory. Unknown keys are refused. Text stays as it is typed, so
+`account: 0123` needs no quotes. `compute`, `slurm` and `graph.tile_size` never make a stage stale.
 
 A config needs `output`, `catalog.files`, `catalog.position`, and one of `catalog.shape`, `shapes`
 and `predict.model`. A key marked *required* is required only if its section is given.
 """
+# Sections that several keys have are listed once.
+LISTED_UNDER = {Shape: "catalog.shape", Colour: "catalog.properties", Classes: "catalog.properties"}
 
 
 def choices(schema):
-    options = [*schema.get("enum", []), *[schema.get("const")] * ("const" in schema)]
+    options = [schema["const"]] if "const" in schema else schema.get("enum", [])
     return options + [option for each in schema.get("anyOf", []) for option in choices(each)]
 
 
@@ -39,16 +39,16 @@ def default(field):
 def rows(model, prefix=""):
     schemas = model.model_json_schema()["properties"]
     for name, field in model.model_fields.items():
-        kinds = field.annotation, *get_args(field.annotation)
-        section = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
-        meaning, options = " ".join((field.description or "").split()), choices(schemas[name])
-        meaning = meaning.replace("|", r"\|")
+        meaning = " ".join((field.description or "").split()).replace("|", r"\|")
+        options = choices(schemas[name])
         if len(options) > 1:
             meaning += f" One of {', '.join(f'`{option}`' for option in options)}."
         if meaning:
             yield f"| `{prefix}{name}` | {default(field)} | {meaning} |"
-        if section and (section is not Shape or prefix + name == "catalog.shape"):
-            yield from rows(section, f"{prefix}{name}.")
+        for section in dict.fromkeys(sections_within(field.annotation)):
+            if LISTED_UNDER.get(section, prefix + name) == prefix + name:
+                entry = "[]" if section in (Classes, Colour) else ""
+                yield from rows(section, f"{prefix}{name}{entry}.")
 
 
 def page():

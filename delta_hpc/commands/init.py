@@ -4,7 +4,6 @@ import glob
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,168 +11,119 @@ import yaml
 
 from delta_hpc.config import absolute_pattern
 from delta_hpc.errors import InputError
-from delta_hpc.ingest import readers
 from delta_hpc.ingest.cuts import Cut
-from delta_hpc.ingest.locate import find_files, hats_properties
+from delta_hpc.ingest.locate import RANDOMS, find_files
 from delta_hpc.ingest.presets import presets
+from delta_hpc.ingest.recognise import Layout, recognise
 
-_GUESSES = {
-    "id": ["id", "targetid", "object_id", "objectid", "galaxy_id", "name"],
-    "ra": ["ra", "right_ascension", "raj2000", "ra_deg", "coord_ra", "ra_gal"],
-    "dec": ["dec", "declination", "decj2000", "dej2000", "dec_deg", "coord_dec", "dec_gal"],
-    "redshift": ["redshift", "z", "zspec", "z_spec", "spe_z"],
-    "e1": ["e1", "e_1", "g1", "eps1", "ellipticity_1"],
-    "e2": ["e2", "e_2", "g2", "eps2", "ellipticity_2"],
-    "angle": ["pa", "posang", "position_angle", "phi", "angle", "theta"],
-    "weight": ["shape_weight", "w"],
-}
-_FRAME_NOTE = (
-    "REQUIRED: west-north, east-north, north-east or south-east (x-y in a box); never guessed"
+_SKY_FRAMES = (
+    "north-east (IAU position angles, Legacy Surveys, Tractor), west-north (TreeCorr, GalSim, DES, "
+    "KiDS, LensMC), east-north (HSC, PhoSim) or south-east (HEALPix)"
 )
+_BOX_FRAME = "x-y, where angles run from x toward y"
+_OPTIONAL = {
+    "weight": "check that this is the weight of the shape, and not one for clustering",
+    "axis_ratio": "check that this is the minor over the major axis",
+}
+_COLUMNS_SHOWN = 40
+_FILES_SHOWN = 3
 
 
 def _text(value: Any) -> str:
-    """A YAML scalar on one line, whatever it holds."""
+    """YAML on one line, whatever it holds."""
     plain = isinstance(value, str) and re.fullmatch(r"[\w/][\w/*.-]*", value, re.ASCII)
-    return (
-        value if plain and yaml.safe_load(value) == value else json.dumps(value, ensure_ascii=False)
-    )
+    if plain and yaml.safe_load(value) == value:
+        return value
+    return json.dumps(value, ensure_ascii=False)
 
 
-def _pattern(files: list[Path]) -> list[str]:
+def _names(files: list[Path]) -> str:
+    shown = ", ".join(json.dumps(path.name) for path in files[:_FILES_SHOWN])
+    return f"{shown} and {len(files) - _FILES_SHOWN:,} more" if files[_FILES_SHOWN:] else shown
+
+
+def _patterns(files: list[Path]) -> list[str]:
     """One pattern if it matches exactly these files; otherwise each of them."""
-    if len(files) > 3:
-        parts = zip(*(glob.escape(str(path)).split("/") for path in files))
-        pattern = "/".join(p[0] if len(set(p)) == 1 else re.sub(r"\d+", "*", p[0]) for p in parts)
+    escaped = [glob.escape(str(path)) for path in files]
+    if len(files) > _FILES_SHOWN:
+        levels = zip(*(path.split("/") for path in escaped))
+        pattern = "/".join(n[0] if len(set(n)) == 1 else re.sub(r"\d+", "*", n[0]) for n in levels)
         if sorted(glob.glob(pattern)) == sorted(map(str, files)):
             return [pattern]
-    return [glob.escape(str(path)) for path in files]
+    return escaped
 
 
-@dataclass
-class _Layout:
-    files: list[Path]
-    tables: dict[str, list[str]]
-    preset: dict[str, Any]
-
-    def find(self, wanted: str | Sequence[str]) -> str | None:
-        names = {name.lower(): name for names in self.tables.values() for name in names}
-        options = [wanted] if isinstance(wanted, str) else wanted
-        return next((names[o.lower()] for o in options if o.lower() in names), None)
-
-    def columns(self, section: str) -> dict[str, Any]:
-        values = self.preset.get(section, {})
-        return {k: v if k in ("frame", "kind", "unit") else self.find(v) for k, v in values.items()}
-
-    @property
-    def has_distances(self) -> bool:
-        return bool({"redshift", "z"} & set(self.preset["position"]))
-
-    @property
-    def has_shapes(self) -> bool:
-        shape = self.columns("shape")
-        return bool(shape.get("angle") or shape.get("e1"))
+def _mapping_lines(name: str, layout: Layout) -> list[str]:
+    """The section `position` or `shape`, with a comment on whatever the user must decide."""
+    lines = [f"  {name}:"]
+    for key, value in layout.section(name).items():
+        comment = None
+        if key in _OPTIONAL:
+            if value is None:
+                continue
+            comment = None if layout.is_known else _OPTIONAL[key]
+        elif key == "frame":
+            frames = _BOX_FRAME if layout.is_box else _SKY_FRAMES
+            comment = f"one of {frames}" if value else f"REQUIRED, never guessed: {frames}"
+            comment = frames if value and layout.is_box else comment
+        elif value is None:
+            comment = "REQUIRED: " + ("deg or rad" if key == "unit" else "no such column was found")
+        line = f"    {key}: {_text(value)}"
+        lines.append(f"{line}  # {comment}" if comment else line)
+    return lines
 
 
-def _guess(layout: _Layout) -> dict[str, Any]:
-    hats = next(filter(None, map(hats_properties, layout.files[0].parents)), {})
-    box = not hats and not layout.find(_GUESSES["ra"]) and all(map(layout.find, "xyz"))
-    position: dict[str, Any] = (
-        {c: c for c in "xyz"}
-        if box
-        else {n: hats.get(f"hats_col_{n}", _GUESSES[n]) for n in ("ra", "dec")}
-    )
-    components = all(layout.find(_GUESSES[n]) for n in ("e1", "e2"))
-    if not box and (
-        layout.find(_GUESSES["redshift"]) or not (components or layout.find(_GUESSES["angle"]))
-    ):
-        position["redshift"] = _GUESSES["redshift"]
-    shape = (
-        {n: _GUESSES[n] for n in ("e1", "e2", "weight")}
-        if components
-        else {"angle": _GUESSES["angle"], "unit": None}
-    )
-    return {
-        "title": f"{'A HATS catalog' if hats else 'Files'} of no known survey: check every column",
-        "id": _GUESSES["id"],
-        "position": position,
-        "shape": shape | {"frame": None},
-        "notes": ["With e1 and e2, add kind: shear or kind: distortion to get cleaned shapes."]
-        * components,
-    }
+def _box_lines(layout: Layout) -> list[str]:
+    unit = layout.section("position").get("unit")
+    lines = [] if unit else ["    # unit: Mpc/h  # or kpc/h"]
+    if side := layout.box_side():
+        lines.append(f"    periodic: {side}  # from the file's header; remove it for a zoom")
+    else:
+        example = 100000 if unit == "kpc/h" else 1000
+        lines.append(
+            f"    # periodic: {example}  # the side in {unit or 'that unit'}, if it is periodic"
+        )
+    if "axis" in layout.preset["shape"]:
+        lines.append("    line_of_sight: z  # or x or y")
+    return lines
 
 
-def _layouts(files: list[Path], forced: list[str]) -> list[_Layout]:
-    alike: dict[str, list[Path]] = {}
-    for path in files:  # of many files whose paths differ only in digits, one is opened
-        alike.setdefault(
-            re.sub(r"\d+", "", str(path)) if len(files) > 20 else str(path), []
-        ).append(path)
-    layouts: dict[str, _Layout] = {}
-    for paths in alike.values():
-        tables = next(filter(None, (readers.describe(p) for p in paths if p.stat().st_size)), None)
-        if tables is None:
-            continue
-        layout = _Layout(paths, tables, {})
-        known = [
-            p
-            for p in presets().values()
-            if "signature" in p and all(map(layout.find, p["signature"]))
-        ]
-        asked = [
-            p
-            for p in map(presets().__getitem__, forced)
-            if all(map(layout.find, p["position"].values()))
-        ]
-        fitting = [p for p in asked if p in known] + asked + known
-        layout.preset = fitting[0] if fitting else _guess(layout)
-        key = layout.preset["title"] + ("" if known or asked else str(tables))
-        layouts.setdefault(key, _Layout([], tables, layout.preset)).files += paths
-    return list(layouts.values())
+def _cut_lines(layout: Layout) -> list[str]:
+    def applies(cut: str) -> bool:
+        return layout.find(Cut.parse(cut).column) is not None
+
+    cuts = {cut: why for cut, why in layout.preset.get("where", {}).items() if applies(cut)}
+    unsure = filter(applies, layout.preset.get("maybe", []))
+    return [
+        "  where:",
+        *(f"    - {_text(cut)}  # {why}" for cut, why in cuts.items()),
+        *(f"    # - {_text(cut)}  # often used; check it for your release" for cut in unsure),
+    ]
 
 
-def _section(key: str, layout: _Layout, with_shape: bool, folders: list[Path]) -> list[str]:
-    preset, files = layout.preset, sorted(layout.files, key=str)
-    whole = [f for f in folders if find_files([glob.escape(str(f))], "FILE") == files]
+def _source_lines(key: str, layout: Layout, with_shape: bool, folders: list[Path]) -> list[str]:
+    preset = layout.preset
+    files = sorted(layout.files, key=str)
+    whole = [f for f in folders if find_files([glob.escape(str(f))], "FILE").tables == files]
     lines = [f"{key}:  # {preset['title']}", "  files:"]
-    lines += [f"    - {_text(pattern)}" for pattern in _pattern(whole[:1] or files)]
+    lines += [f"    - {_text(pattern)}" for pattern in _patterns(whole[:1] or files)]
     if preset.get("table") in layout.tables:
         lines.append(f"  table: {preset['table']}")
     if key == "catalog" and (identifier := layout.find(preset.get("id", []))):
         lines.append(f"  id: {_text(identifier)}")
-
-    def mapping(name: str, values: dict[str, Any]) -> None:
-        lines.append(f"  {name}:")
-        for field, value in values.items():
-            hint = {"frame": _FRAME_NOTE, "unit": "REQUIRED: deg or rad"}.get(
-                field, "REQUIRED: no such column was found"
-            )
-            if value or field != "weight":
-                lines.append(
-                    f"    {field}: {_text(value)}" + (f"  # {hint}" if value is None else "")
-                )
-
-    mapping("position", layout.columns("position"))
-    if "x" in preset["position"]:
-        lines.append("    # periodic: 1000  # the side in Mpc/h, if the box is periodic")
-    cuts = {
-        cut: why
-        for cut, why in preset.get("where", {}).items()
-        if layout.find(Cut.parse(cut).column)
-    }
-    lines += [
-        "  where:" + " []" * (not cuts),
-        *(f"    - {_text(cut)}  # {why}" for cut, why in cuts.items()),
-    ]
-    unsure = [cut for cut in preset.get("maybe", []) if layout.find(Cut.parse(cut).column)]
-    lines += [f"    # - {_text(cut)}  # often used; check it for your release" for cut in unsure]
+    lines += _mapping_lines("position", layout)
+    if layout.is_box:
+        lines += _box_lines(layout)
+    lines += _cut_lines(layout)
     if with_shape:
         lines += [f"  # {note}" for note in preset.get("notes", [])]
-        mapping("shape", layout.columns("shape"))
-    if "signature" not in preset:
-        names = [name for names in layout.tables.values() for name in names]
-        lines.append(f"  # Columns: {', '.join(json.dumps(name)[1:-1] for name in names[:40])}")
-    return lines + ["  match_arcsec: 1.0"] * (key == "shapes")
+        lines += _mapping_lines("shape", layout)
+    if not layout.is_known:
+        names = [json.dumps(name[:80])[1:-1] for name in layout.column_units]
+        lines.append(f"  # Columns: {', '.join(names[:_COLUMNS_SHOWN])}")
+    if key == "shapes":
+        lines.append("  match_arcsec: 1.0")
+    return lines
 
 
 def _forced(surveys: Sequence[str]) -> list[str]:
@@ -189,40 +139,45 @@ def _forced(surveys: Sequence[str]) -> list[str]:
     return forced
 
 
+def _first(layouts: list[Layout]) -> Layout | None:
+    """A known survey goes before files whose columns are guessed."""
+    return next(iter(sorted(layouts, key=lambda layout: not layout.is_known)), None)
+
+
 def propose_config(paths: Sequence[str], surveys: Sequence[str] = ()) -> str:
     """The text of a config. Paths in it are absolute, so it can be saved anywhere."""
     forced = _forced(surveys)
-    layouts = _layouts(find_files([absolute_pattern(p, Path.cwd()) for p in paths], "FILE"), forced)
+    found = find_files([absolute_pattern(path, Path.cwd()) for path in paths], "FILE")
+    layouts = recognise(found, forced)
     if not layouts:
-        raise InputError(f"No table was found in {', '.join(paths[:3])}.")
-    if forced and not any(
-        layout.preset is presets()[name] for layout in layouts for name in forced
-    ):
+        raise InputError(f"No table was found in {', '.join(paths[:_FILES_SHOWN])}.")
+    if forced and not any(each.preset is presets()[name] for each in layouts for name in forced):
         raise InputError(
             f"--survey: none of these files has the position columns of {', '.join(surveys)}."
         )
-    catalog = next((each for each in layouts if each.has_distances), None)
-    shapes = next((each for each in layouts if not each.has_distances), None)
-    folders = [Path(p).absolute() for p in paths if Path(p).is_dir()]
+    catalog = _first([each for each in layouts if each.has_distances])
+    shapes = _first([each for each in layouts if not each.has_distances])
+    folders = [Path(path).absolute() for path in paths if Path(path).is_dir()]
     lines = ["output: runs/alignments  # relative to this file"]
     if catalog:
-        lines += _section("catalog", catalog, not shapes and catalog.has_shapes, folders)
+        lines += _source_lines("catalog", catalog, not shapes and catalog.has_shapes, folders)
     else:
         lines += [
-            "catalog:  # REQUIRED: these files have no redshifts. Give init a redshift catalog too."
+            "catalog:  # REQUIRED: these files have no redshifts. Give init some that do.",
+            "  files: []",
+            "  position: {ra: null, dec: null, redshift: null}",
         ]
-        lines += ["  files: []", "  position: {ra: null, dec: null, redshift: null}"]
     if shapes:
-        lines += _section("shapes", shapes, True, folders)
+        lines += _source_lines("shapes", shapes, True, folders)
     elif catalog and not catalog.has_shapes:
         lines += [
-            "# REQUIRED: no shapes were found. Give init a shape catalog too, add catalog.shape,"
+            "# REQUIRED: no shapes were found. Give init a shape catalog too, add catalog.shape,",
+            "# or apply another run's models with  predict: {model: runs/other}",
         ]
-        lines += ["# or apply another run's models with  predict: {model: runs/other}"]
     for other in layouts:
         if other is not catalog and other is not shapes:
-            names = ", ".join(json.dumps(path.name) for path in other.files[:3])
-            lines.append(
-                f"# Left out, since their columns differ: {names} ({other.preset['title']})"
-            )
+            title = other.preset["title"]
+            lines.append(f"# Left out, since their columns differ: {_names(other.files)} ({title})")
+    if randoms := sorted(path for path, reason in found.skipped.items() if reason == RANDOMS):
+        lines.append(f"# Left out, since they are randoms and not galaxies: {_names(randoms)}")
     return "\n".join([*lines, "cosmology: desi", "train: {folds: 2, seed: 0}", ""])

@@ -18,9 +18,10 @@ from delta_hpc.config import Shapes
 from delta_hpc.errors import InputError
 from delta_hpc.geometry.space import wrap
 from delta_hpc.ingest import ids, runs, zones
-from delta_hpc.ingest.clean import DROPPED, check_units
-from delta_hpc.ingest.parts import Parts
-from delta_hpc.ingest.scan import Job
+from delta_hpc.ingest.batches import COORDINATES, DEC, PROPERTY, RA, REDSHIFT, Batches
+from delta_hpc.ingest.extent import check_units_are_stated_alike
+from delta_hpc.ingest.kept import DROPPED
+from delta_hpc.ingest.scan import Job, Scan
 from delta_hpc.ingest.tally import Tally
 
 SEPARATION_BINS = 50
@@ -34,34 +35,34 @@ def shift_arcsec(radius_arcsec: float) -> float:
 @dataclass(frozen=True)
 class _Match:
     work: Path
-    parts: Parts
+    batches: Batches
     shapes: Shapes
     shard_starts: tuple[int, ...] = ()
     pairs: tuple[Path, ...] = ()
 
     def files(self, name: str) -> list[Path]:
-        return [self.work / f"{name}-{i}.arrow" for i in range(len(self.parts))]
+        return [self.work / f"{name}-{i}.arrow" for i in range(len(self.batches))]
 
     def _keys(self, table: pa.Table) -> np.ndarray:
         if self.shapes.id:
             return ids.keys(table["id"].combine_chunks())
-        ra, dec = runs.column(table, "c0"), runs.column(table, "c1")
+        ra, dec = runs.column(table, RA), runs.column(table, DEC)
         return zones.zone_keys(ra, dec, self.shapes.match_arcsec)
 
     def _with_comparable_ids(self, table: pa.Table) -> pa.Table:
-        return ids.with_ids_as(table, self.parts.id_type) if self.shapes.id else table
+        return ids.with_ids_as(table, self.batches.id_type) if self.shapes.id else table
 
-    def key_part(self, part: int) -> dict[str, Any]:
-        wanted = ["serial", "id"] if self.shapes.id else ["serial", "c0", "c1", "c2"]
-        table = self._with_comparable_ids(self.parts.load(part).select(wanted))
-        runs.write_sorted(self.files("keyed")[part], table, self._keys(table))
+    def key_batch(self, batch: int) -> dict[str, Any]:
+        wanted = ["serial", "id"] if self.shapes.id else ["serial", *COORDINATES]
+        table = self._with_comparable_ids(self.batches.load(batch).select(wanted))
+        runs.write_sorted(self.files("keyed")[batch], table, self._keys(table))
         return vars(self._extent(table))
 
     def _extent(self, table: pa.Table) -> Tally:
         tally = Tally()
         if not self.shapes.id:
-            tally.observe("RA", runs.column(table, "c0"))
-            tally.observe("Dec", runs.column(table, "c1"))
+            tally.observe("RA", runs.column(table, RA))
+            tally.observe("Dec", runs.column(table, DEC))
         elif len(table):
             tally.note("example ID", [str(table["id"][0])])
         return tally
@@ -71,32 +72,31 @@ class _Match:
         margin = 0 if self.shapes.id else 2 << zones.RA_BITS
         start, stop = (*self.shard_starts, runs.MAX_KEY - margin)[shard : shard + 2]
         table = runs.read_range(self.files("keyed"), (start - margin, stop + margin))
-        tie_breaks = ["serial"] if self.shapes.id else ["c0", "c1", "c2", "serial"]
+        tie_breaks = ["serial"] if self.shapes.id else [*COORDINATES, "serial"]
         table = table.take(runs.order(runs.column(table, "key"), table, tie_breaks))
         if not self.shapes.id:  # of galaxies at one spot only the first can win a shape
-            moved = runs.firsts(runs.column(table, "c0")) | runs.firsts(runs.column(table, "c1"))
-            table = table.filter(moved).drop_columns("c2")
+            moved = runs.firsts(runs.column(table, RA)) | runs.firsts(runs.column(table, DEC))
+            table = table.filter(moved).drop_columns(REDSHIFT)
         runs.write(self.files("shard")[shard], table)
 
     def _pairs(self, galaxies: pa.Table, shapes: pa.Table) -> list[pa.Table]:
         keys = runs.column(galaxies, "key")
 
         def pairs(galaxy: np.ndarray, shape: np.ndarray, separation: np.ndarray) -> pa.Table:
-            table = shapes.drop_columns(["id"] if self.shapes.id else ["c0", "c1"]).take(shape)
+            table = shapes.drop_columns(["id"] if self.shapes.id else [RA, DEC]).take(shape)
             table = runs.with_column(table, "key", runs.column(galaxies, "serial")[galaxy])
             return runs.with_column(table, "separation", separation)
 
         if self.shapes.id:
-            first, last = (
-                keys.searchsorted(runs.column(shapes, "key"), s) for s in ("left", "right")
-            )
+            first = keys.searchsorted(runs.column(shapes, "key"), "left")
+            last = keys.searchsorted(runs.column(shapes, "key"), "right")
             shape = np.repeat(np.arange(len(shapes)), last - first)
             galaxy = first[shape] + np.arange(len(shape)) - shape.searchsorted(shape)
             same = pc.equal(galaxies["id"].take(galaxy), shapes["id"].take(shape)).to_numpy()
             return [pairs(galaxy[same], shape[same], np.zeros(same.sum()))]
         radius = self.shapes.match_arcsec
-        places = [runs.column(galaxies, "c0"), runs.column(galaxies, "c1")]
-        ra, dec = runs.column(shapes, "c0"), runs.column(shapes, "c1")
+        places = [runs.column(galaxies, RA), runs.column(galaxies, DEC)]
+        ra, dec = runs.column(shapes, RA), runs.column(shapes, DEC)
         moved_ra = wrap(ra + shift_arcsec(radius) / 3600 / np.cos(np.radians(dec)), 360)
         moved_ra.flags.writeable = False  # like Arrow's arrays, so that Numba compiles once
         real = pairs(*zones.pairs_within(keys, places, [ra, dec], radius))
@@ -105,7 +105,8 @@ class _Match:
         return [real, chance.select(real.column_names)]
 
     def stream(self, job: Job) -> dict[str, Any]:
-        tally, written = Tally(), []
+        tally = Tally()
+        written = []
         for number, table in enumerate(job.batches(tally, self.work)):
             table = self._with_comparable_ids(table)
             tally.add(vars(self._extent(table)))
@@ -126,15 +127,15 @@ class _Match:
                 runs.write_sorted(self.work / written[-1], pairs, runs.column(pairs, "key"))
         return {"tally": vars(tally), "files": written}
 
-    def pick_shapes(self, part: int) -> int:
+    def pick_shapes(self, batch: int) -> int:
         """Each galaxy's nearest shape. Returns how many galaxies the shifted copy matched."""
-        table = runs.read_range(self.pairs, self.parts.serials[part])
+        table = runs.read_range(self.pairs, self.batches.serials[batch])
         shifted = runs.column(table, "serial") == _SHIFTED
         by_chance = len(np.unique(runs.column(table, "key")[shifted]))
         table = table.filter(~shifted)
         nearest = _best_for_each(table, "key", ["separation", "e1", "e2", "serial"])
         if self.shapes.id and len(nearest) < len(table):
-            galaxies = self.parts.load(part)
+            galaxies = self.batches.load(batch)
             serials = np.sort(runs.column(table, "key"))
             twice = pc.is_in(galaxies["serial"], pa.array(serials[~runs.firsts(serials)]))
             raise InputError(
@@ -143,12 +144,12 @@ class _Match:
             )
         nearest = runs.with_column(nearest, "galaxy", runs.column(nearest, "key"))
         by_shape = runs.hashed(runs.column(nearest, "serial"))
-        runs.write_sorted(self.files("picked")[part], nearest, by_shape)
+        runs.write_sorted(self.files("picked")[batch], nearest, by_shape)
         return by_chance
 
     def settle(self, i: int) -> list[int]:
         """Each shape's nearest galaxy. Returns a histogram of the separations."""
-        table = runs.read_range(self.files("picked"), runs.even_ranges(len(self.parts))[i])
+        table = runs.read_range(self.files("picked"), runs.even_ranges(len(self.batches))[i])
         table = _best_for_each(table, "serial", ["separation", "galaxy"])
         shapes = table.drop_columns(["serial", "galaxy", "separation"])
         runs.write_sorted(self.files("matched")[i], shapes, runs.column(table, "galaxy"))
@@ -178,9 +179,9 @@ def _no_match(shapes: Shapes, galaxies: Tally, others: Tally) -> InputError:
     if shapes.id:
         cause = "The two columns likely come from different ID schemes: match by position."
     elif others.ranges["RA"][1] < 6.3 < galaxies.ranges["RA"][1]:
-        cause = "The shapes' positions are likely in radians, and must be in degrees."
+        cause = "The shapes' positions are likely in radians: set shapes.position.unit: rad."
     elif others.ranges["RA"][1] <= 24 < galaxies.ranges["RA"][0]:
-        cause = "The footprints do not overlap, or the shapes' RA is in hours and not degrees."
+        cause = "The footprints do not overlap, or the shapes need position.ra_unit: hour."
     elif any(
         a[1] < b[0] or b[1] < a[0]
         for a, b in ((galaxies.ranges[n], others.ranges[n]) for n in ("RA", "Dec"))
@@ -200,19 +201,17 @@ def _no_match(shapes: Shapes, galaxies: Tally, others: Tally) -> InputError:
 
 
 def cross_match(
-    pool: Pool, work: Path, parts: Parts, shapes: Shapes, jobs: list[Job]
-) -> tuple[list[Path], dict[str, Any]]:
-    """Runs of shape columns keyed by the galaxy's serial, and the figures of the match."""
-    match, each = _Match(work, parts, shapes), range(len(parts))
-    galaxies, others = Tally(), Tally()
-    for extent in pool.map("indexing galaxies", match.key_part, each):
-        galaxies.add(extent)
-    match = replace(match, shard_starts=tuple(runs.splitters(match.files("keyed"), len(parts))))
+    pool: Pool, work: Path, batches: Batches, shapes: Shapes, scan: Scan
+) -> tuple[list[Path], dict[str, Any], Tally]:
+    """Runs of shape columns keyed by the galaxy's serial, the figures, and the shapes' tally."""
+    match = _Match(work, batches, shapes)
+    each = range(len(batches))
+    galaxies = Tally.total(pool.map("indexing galaxies", match.key_batch, each))
+    match = replace(match, shard_starts=tuple(runs.splitters(match.files("keyed"), len(batches))))
     pool.map("writing the index", match.write_shard, range(len(match.shard_starts)))
-    streamed = pool.map("matching shapes", match.stream, jobs)
-    for result in streamed:
-        others.add(result["tally"])
-    check_units(shapes, others)
+    streamed, others = scan.run(pool, "matching shapes", match.stream)
+    if shapes.position:
+        check_units_are_stated_alike([shapes.position.ra, shapes.position.dec], others)
     match = replace(match, pairs=tuple(work / f for result in streamed for f in result["files"]))
     if not match.pairs:
         raise _no_match(shapes, galaxies, others)
@@ -234,14 +233,14 @@ def cross_match(
             "median_separation_arcsec": float(np.interp(0.5, below, edges_arcsec)),
             "separation_histogram": histogram.tolist(),
         }
-    return match.files("matched"), figures
+    return match.files("matched"), figures, others
 
 
 def attach(table: pa.Table, matched: pa.Table) -> pa.Table:
-    """Add the matched shapes' columns to a part: 0 or NaN for a galaxy without one."""
+    """Add the matched shapes' columns to a batch: 0 or NaN for a galaxy without one."""
     rows = runs.column(table, "serial").searchsorted(runs.column(matched, "key"))
     for name in matched.drop_columns("key").column_names:
-        values = np.full(len(table), np.nan if name.startswith("property") else 0, np.float32)
+        values = np.full(len(table), np.nan if name.startswith(PROPERTY) else 0, np.float32)
         values[rows] = runs.column(matched, name)
         table = table.append_column(name, [values])
     return table

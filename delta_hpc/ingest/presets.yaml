@@ -1,10 +1,12 @@
 # What `delta-hpc init` knows of each survey. Names are matched without regard to case.
 #
-#   signature  columns that identify the layout; the first preset whose columns are all there wins
-#   position   with `redshift`, the files can be a `catalog`; without it, only `shapes`
+#   signature  columns that identify the layout; the first preset whose columns are all there wins,
+#              so Euclid's corrected shapes stand before its raw ones
+#   position   with `redshift` or `z`, the files can be a `catalog`; without it, only `shapes`
 #   id, shape  as in a config; where a list is given, the first column that exists is used
 #   where      cuts and their reasons; a cut is left out if its column is not there
 #   maybe      cuts that are printed as comments, because no primary source confirms them
+#   side       a pattern that finds the side of the periodic box, in Mpc/h, at the start of a file
 #   notes      printed above the shape
 #   lensed     patterns of columns that lensing changes, which are refused as properties
 
@@ -40,12 +42,28 @@ desi-clustering:
   id: TARGETID
   position: {ra: RA, dec: DEC, redshift: Z}
 
-euclid-she:
-  title: Euclid SHE, LensMC shapes
-  signature: [SHE_LENSMC_E1, SHE_LENSMC_E2]
+euclid-she-corrected:
+  title: Euclid SHE, LensMC shapes with the additive correction
+  signature: [SHE_LENSMC_E1_CORRECTED, SHE_LENSMC_E2_CORRECTED]
   position: &she-position
     ra: [SHE_LENSMC_RA, SHE_LENSMC_UPDATED_RA, RIGHT_ASCENSION, RA]
     dec: [SHE_LENSMC_DEC, SHE_LENSMC_UPDATED_DEC, DECLINATION, DEC]
+  where:
+    SHE_LENSMC_WEIGHT_CORRECTED > 0: measured
+  shape:
+    e1: SHE_LENSMC_E1_CORRECTED
+    e2: SHE_LENSMC_E2_CORRECTED
+    weight: [SHE_LENSMC_WEIGHT_CORRECTED, SHE_LENSMC_WEIGHT]
+    frame: west-north
+    kind: shear
+  notes: &she-notes
+    - CHECK THE FRAME. west-north is what LensMC itself uses, but it is not confirmed for delivered
+    - catalogs, and one analysis negates e1. The run's frame check tests it on your data.
+
+euclid-she:
+  title: Euclid SHE, LensMC shapes
+  signature: [SHE_LENSMC_E1, SHE_LENSMC_E2]
+  position: *she-position
   where:
     SHE_LENSMC_WEIGHT > 0: measured
     SHE_LENSMC_SHEAR_WEIGHT > 0: measured
@@ -55,24 +73,23 @@ euclid-she:
     weight: [SHE_LENSMC_WEIGHT, SHE_LENSMC_SHEAR_WEIGHT]
     frame: west-north
     kind: shear
-  notes: &she-notes
-    - CHECK THE FRAME. west-north is what LensMC itself uses, but it is not confirmed for delivered
-    - catalogs, and one analysis negates e1. The run's frame check tests it on your data.
+  notes: *she-notes
   lensed: ['she_.*(e1|e2|g1|g2|weight|flux|snr|mag|_re|size).*']
 
-euclid-she-corrected:
-  title: Euclid SHE, LensMC shapes with the additive correction
-  signature: [SHE_LENSMC_E1_CORRECTED, SHE_LENSMC_E2_CORRECTED]
-  position: *she-position
+euclid-metacal:
+  title: Euclid SHE, metacalibration shapes with the additive correction
+  signature: [SHE_METACAL_E1_CORRECTED, SHE_METACAL_E2_CORRECTED]
+  position:
+    ra: [SHE_METACAL_RA, RIGHT_ASCENSION, RA]
+    dec: [SHE_METACAL_DEC, DECLINATION, DEC]
   where:
-    SHE_LENSMC_WEIGHT > 0: measured
+    SHE_METACAL_WEIGHT_CORRECTED > 0: measured
   shape:
-    e1: SHE_LENSMC_E1_CORRECTED
-    e2: SHE_LENSMC_E2_CORRECTED
-    weight: [SHE_LENSMC_WEIGHT_CORRECTED, SHE_LENSMC_WEIGHT]
-    frame: west-north
-    kind: shear
-  notes: *she-notes
+    e1: SHE_METACAL_E1_CORRECTED
+    e2: SHE_METACAL_E2_CORRECTED
+    weight: SHE_METACAL_WEIGHT_CORRECTED
+    frame: null
+  notes: [No source that we know of gives the frame or the response of these shapes.]
 
 euclid-mer:
   title: Euclid MER final catalog
@@ -159,6 +176,28 @@ hsc:
     frame: east-north
     kind: distortion
   lensed: ['.*(hsmshaperegauss|hsm_regauss).*', '.*cmodel_(flux|mag).*']
+
+rockstar:
+  title: Rockstar or Consistent Trees halos
+  signature: [X, Y, Z, 'A[x]', 'A[y]', 'A[z]']
+  id: ID
+  position: {x: X, y: Y, z: Z, unit: Mpc/h}
+  side: '(?im)^#\s*(?:full )?box size\s*[:=]\s*(\d+\.?\d*) Mpc/h'
+  maybe: [Np >= 300, num_p >= 300]
+  shape: {axis: ['A[x]', 'A[y]', 'A[z]'], frame: x-y}
+  notes: &halo-notes
+    - Give the files of one snapshot. A halo whose axis is (0, 0, 0) stays as a neighbour.
+  lensed: ['a\[[xyz]\].*']
+
+ahf:
+  title: AHF halos
+  signature: [Xc, Yc, Zc, Eax, Eay, Eaz]
+  id: ID
+  position: {x: Xc, y: Yc, z: Zc, unit: kpc/h}
+  maybe: [npart >= 300]
+  shape: {axis: [Eax, Eay, Eaz], frame: x-y}
+  notes: *halo-notes
+  lensed: ['e[abc][xyz](_gas|_star)?']
 
 any:
   lensed: ['(flux|mag|magnitude|size|ellipticity|axis_ratio|b_?over_?a|majax|minax|posang)', '[a-z][-_]?mag']

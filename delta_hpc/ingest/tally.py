@@ -1,10 +1,14 @@
 """Counts and ranges gathered from each batch, and judged once all files are read."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+# A few wild values are failed measurements. More than this share is a wrong column or unit.
+WILD_SHARE = 0.2
 
 
 @dataclass
@@ -13,12 +17,22 @@ class Tally:
     ranges: dict[str, list[float]] = field(default_factory=dict)
     labels: dict[str, list[str]] = field(default_factory=dict)
 
+    @classmethod
+    def total(cls, tallies: Iterable[dict[str, Any]]) -> "Tally":
+        """From `vars` of each."""
+        total = cls()
+        for tally in tallies:
+            total.add(tally)
+        return total
+
     def count(self, name: str, rows: np.ndarray | int) -> None:
         self.counts[name] += rows if isinstance(rows, int) else int(np.count_nonzero(rows))
 
     def observe(self, name: str, values: np.ndarray) -> None:
         """Count the finite values, and widen their range."""
-        values = values[np.isfinite(values)]
+        finite = np.isfinite(values)
+        if not finite.all():
+            values = values[finite]
         if len(values):
             self.counts[name] += len(values)
             self._widen(name, float(values.min()), float(values.max()))

@@ -1,34 +1,81 @@
-"""FITS, Parquet, HDF5 and text tables, read in pieces as Arrow tables.
+"""Tables in any format, read in pieces as Arrow tables.
 
-Each format's module has `describe`, `spans` and `read`.
+A file's format is told by its first bytes, never by its name. Each format's module has `describe`,
+`spans` and `read`.
 """
 
+import bz2
 import gzip
 import importlib
+import lzma
 import shutil
 import tempfile
+import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import pyarrow as pa
 
 from delta_hpc.errors import NO_ROOM, InputError
-from delta_hpc.ingest.readers.common import Request
+from delta_hpc.ingest.locate import cds_readme
+from delta_hpc.ingest.readers import whole
+from delta_hpc.ingest.readers.common import Block, Description, NotATable, Request, Span
+from delta_hpc.ingest.readers.names import count_found
 
-_MAGIC = {b"SIMPLE  =": "fits", b"PAR1": "parquet", b"\x89HDF": "hdf5"}
+_PACKED_ROW_BYTES = 20  # a guess, for sharing out the work
+_READERS = {b"SIMPLE  =": "fits", b"PAR1": "parquet", b"\x89HDF": "hdf5"}
+_UNREADABLE = {
+    b"\x93NUMPY": "a NumPy array",
+    b"ARROW1": "an Arrow or Feather file",
+    b"SQLite format": "an SQLite database",
+    b"#ASDF": "an ASDF file",
+    b"CDF\x01": "a netCDF-3 file",
+    b"\x80": "a pickle",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+}
+_DAMAGE = (
+    OSError,
+    EOFError,
+    UnicodeDecodeError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    pa.ArrowException,
+)
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A part of a file, in its reader's units. Without a span, the whole file as a stream."""
+    """What one task reads of a file. Without a span, all of a compressed file."""
 
     path: Path
-    span: tuple[int, int] | None
     expected_rows: int
+    span: Span | None = None
+    reader: str = ""
+
+
+def _open_zip(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:  # an open member outlives its archive
+        members = archive.infolist()
+        if len(members) != 1 or members[0].flag_bits & 1:  # the bit means encrypted
+            raise NotATable(
+                "it is a spreadsheet, or a zip archive that is not one open file. Unzip it, or "
+                "save the table as CSV."
+            )
+        return archive.open(members[0])
+
+
+_UNPACKERS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"PK\x03\x04": _open_zip,
+}
 
 
 @contextmanager
@@ -36,8 +83,8 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    except (OSError, EOFError, zlib.error, pa.ArrowInvalid) as error:
+        raise type(error)(f"{path}: {error}") from error
+    except _DAMAGE as error:
         if getattr(error, "errno", None) in NO_ROOM:  # while unpacking: not the file's fault
             raise
         detail = " ".join(str(error).split())[:300]
@@ -46,54 +93,94 @@ def _blaming(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _format(path: Path) -> tuple[ModuleType, bool]:
-    """The file's reader, and whether it is gzipped."""
-    with path.open("rb") as raw:
-        zipped = raw.read(2) == b"\x1f\x8b"
-    with gzip.open(path) if zipped else path.open("rb") as stream:
+def _by_start(table: dict[bytes, Any], start: bytes) -> Any:
+    return next((value for magic, value in table.items() if start.startswith(magic)), None)
+
+
+def _unpacker(path: Path) -> Callable[[Path], Any] | None:
+    if path.is_dir():
+        return None
+    with path.open("rb") as stream:
+        return _by_start(_UNPACKERS, stream.read(8))
+
+
+def _module(reader: str) -> ModuleType:
+    """Imported when first needed, since each format's library is slow to import."""
+    return importlib.import_module(f"{__name__}.{reader}")
+
+
+def _reader(path: Path) -> str:
+    if path.is_dir():
+        return "zarr_group"
+    with path.open("rb") as stream:
         start = stream.read(16)
-    name = next((name for magic, name in _MAGIC.items() if start.startswith(magic)), "text")
-    return importlib.import_module(f"{__name__}.{name}"), zipped
+        if what := _by_start(_UNREADABLE, start):
+            raise NotATable(f"it is {what}, which cannot be read. Save it as FITS, Parquet or CSV.")
+        name = _by_start(_READERS, start)
+        if name is None:
+            start += stream.read(whole.START_BYTES - len(start))
+            name = "whole" if whole.format_of(start) or cds_readme(path) else "text"
+    return name
 
 
 @contextmanager
-def _opened(path: Path, scratch: Path | None) -> Iterator[tuple[ModuleType, Path]]:
-    """A gzipped file is unpacked to disk: the FITS library would unpack it into memory."""
-    with _blaming(path):
-        reader, zipped = _format(path)
-        if not zipped:
-            yield reader, path
-            return
-        with tempfile.NamedTemporaryFile(dir=scratch) as copy, gzip.open(path) as stream:
-            shutil.copyfileobj(stream, copy, 2**22)
-            copy.flush()
-            yield reader, Path(copy.name)
+def _unpacked(path: Path, scratch: Path | None) -> Iterator[Path]:
+    """A compressed file is unpacked to disk: the libraries would unpack it into memory."""
+    unpacker = _unpacker(path)
+    if unpacker is None:
+        yield path
+        return
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        copy = Path(folder) / path.stem
+        with unpacker(path) as packed, copy.open("wb") as plain:
+            shutil.copyfileobj(packed, plain, 2**22)
+        if readme := cds_readme(path):
+            shutil.copy(readme, folder)
+        yield copy
 
 
-def describe(path: Path) -> dict[str, list[str]]:
-    """The column names of each table in the file."""
-    with _opened(path, None) as (reader, plain):
-        return reader.describe(plain)
+def describe(path: Path, likely: tuple[str, ...]) -> Description:
+    """Each table's columns and their units. `likely` names tell a text's header from its title."""
+    with _blaming(path), _unpacked(path, None) as plain:
+        return _module(_reader(plain)).describe(plain, Request(likely))
+
+
+def has_most_columns(path: Path, request: Request) -> bool:
+    """Whether a file that lies among a catalog's files is one of them."""
+    try:
+        tables = describe(path, request.columns)
+    except NotATable:
+        return False
+    found = [count_found(request.columns, tuple(columns)) for columns in tables.values()]
+    return max(found, default=0) > len(request.columns) / 2
 
 
 def plan(path: Path, request: Request) -> list[Piece]:
     """Cut a file into pieces, checking that it has the columns. An empty file has none."""
     with _blaming(path):
-        size_bytes = path.stat().st_size
-        if size_bytes == 0:
+        if path.is_file() and path.stat().st_size == 0:
             return []
-        reader, zipped = _format(path)
-        if zipped:
-            return [Piece(path, None, size_bytes // 20)]
-        return [Piece(path, (a, b), rows) for a, b, rows in reader.spans(path, request)]
+        if _unpacker(path):
+            return [Piece(path, path.stat().st_size // _PACKED_ROW_BYTES)]
+        reader = _reader(path)
+        spans = _module(reader).spans(path, request)
+        return [Piece(path, span.expected_rows, span, reader) for span in spans]
 
 
-@contextmanager
-def read(piece: Piece, request: Request, scratch: Path | None) -> Iterator[Iterator[pa.Table]]:
-    """Yield the piece's batches, with the columns named as in `request`.
+def read(piece: Piece, request: Request, scratch: Path | None) -> Iterator[Block]:
+    with _blaming(piece.path):
+        if piece.span:
+            yield from _module(piece.reader).read(piece.path, request, piece.span)
+            return
+        with _unpacked(piece.path, scratch) as plain:
+            reader = _module(_reader(plain))
+            for span in list(reader.spans(plain, request)):
+                yield from reader.read(plain, request, span)
 
-    An `InputError` raised while they are in use is given the file's name.
-    """
-    with _opened(piece.path, scratch) as (reader, plain):
-        spans = [piece.span] if piece.span else [s[:2] for s in reader.spans(plain, request)]
-        yield (batch for span in spans for batch in reader.read(plain, request, *span))
+
+def first_bytes(path: Path, count: int) -> bytes:
+    """The start of a file, unpacked if it is compressed."""
+    with _blaming(path):
+        unpacker = _unpacker(path)
+        with unpacker(path) if unpacker else path.open("rb") as stream:
+            return stream.read(count)

@@ -1,18 +1,19 @@
-"""What the readers share: finding columns and tables by name."""
+"""What the readers share: what is asked of a file, and what comes back."""
 
-import difflib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import yaml
 
 from delta_hpc.errors import InputError
 
-MAX_COLUMNS = 10_000
 
-Span = tuple[int, int, int]  # start, stop, expected rows
+class NotATable(InputError):
+    """The file holds no table, in any format that can be read."""
 
 
 @dataclass(frozen=True)
@@ -22,55 +23,55 @@ class Request:
     batch_rows: int = 2**19
 
 
-def find_column(wanted: str, names: Sequence[str]) -> str | None:
-    """The exact name, or else the one that differs only in case."""
-    if len(names) > MAX_COLUMNS:
-        raise InputError(f"it has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}.")
-    matches = [name for name in names if name == wanted]
-    matches = matches or [name for name in names if name.lower() == wanted.lower()]
-    if len(matches) > 1:
-        raise InputError(f"the column {wanted!r} could be any of {matches}. Make the name unique.")
-    return matches[0] if matches else None
+class Span(NamedTuple):
+    """A stretch of one file. `start` and `stop` are in rows, row groups or bytes."""
+
+    start: int
+    stop: int
+    expected_rows: int
+    layout: Any = None  # what the reader learnt from the header, so as not to read it again
 
 
-def require_columns(wanted: Sequence[str], names: Sequence[str]) -> list[str]:
-    found = []
-    for column in wanted:
-        name = find_column(column, names)
-        if name is None:
-            lowered = {name.lower(): name for name in names}
-            close = [lowered[name] for name in difflib.get_close_matches(column.lower(), lowered)]
-            shown = ", ".join(repr(name[:40]) for name in close or names[:30])
-            raise InputError(
-                f"there is no column {column!r}. "
-                f"{'The closest are' if close else 'Its columns include'}: {shown}."
-            )
-        found.append(name)
-    return found
+@dataclass(frozen=True)
+class Block:
+    """Rows as they were saved, with nulls for masked values, under the request's names."""
+
+    table: pa.Table
+    units: dict[str, str] = field(default_factory=dict)  # as the file spells them
+    from_text: bool = False  # the file has no types, so digits may be integers
+    commented_rows: int = 0  # left out of `table`, because their lines begin with #
 
 
-def find_table(tables: dict[str, list[str]], request: Request) -> str | None:
-    """The one table that has every column, if there is one."""
-    complete = [
-        table
-        for table, names in tables.items()
-        if all(find_column(column, names) for column in request.columns)
-    ]
-    if len(complete) > 1:
-        raise InputError(f"the tables {complete} all have these columns. Name one with `table`.")
-    return complete[0] if complete else None
+Description = dict[str, dict[str, str]]  # table -> column -> its unit, or ""
 
 
-def row_spans(rows: int, request: Request) -> list[Span]:
-    edges = [*range(0, rows, request.batch_rows), rows]
-    return [(start, stop, stop - start) for start, stop in pairwise(edges)]
+def row_spans(rows: int, request: Request, layout: Any = None) -> Iterator[Span]:
+    for start in range(0, rows, request.batch_rows):
+        stop = min(start + request.batch_rows, rows)
+        yield Span(start, stop, stop - start, layout)
 
 
-def to_arrow(name: str, values: np.ndarray, null: object = None) -> pa.Array:
-    if values.ndim == 2 and values.shape[1] == 1:
-        values = values[:, 0]
-    if values.ndim > 1 or values.dtype.kind in "cV":
-        raise InputError(f"the column {name!r} holds more than one number in each row.")
+def to_arrow(name: str, values: np.ndarray, missing: np.ndarray | None = None) -> pa.Array:
+    """One value a row, null where `missing`."""
+    if values.dtype.kind in "cV":
+        raise InputError(f"the column {name!r} holds {values.dtype}, not one real number a row.")
+    if values.dtype.kind == "T":
+        values = values.astype(object)
+    if values.dtype.kind == "f" and values.dtype.itemsize > 8:
+        values = values.astype(np.float64)
     values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
-    array = pa.array(values, mask=None if null is None else values == null)
+    array = pa.array(values, mask=None if missing is None else np.ascontiguousarray(missing))
     return array.cast(pa.string()) if pa.types.is_binary(array.type) else array
+
+
+@lru_cache(maxsize=16)
+def astropy_units(header: bytes) -> dict[str, str]:
+    """The units in the YAML header that astropy writes into ECSV, Parquet and HDF5 files."""
+    try:
+        # The base loader gives only text, lists and dicts, whatever the tags ask for.
+        columns = yaml.load(header, getattr(yaml, "CBaseLoader", yaml.BaseLoader))["datatype"]
+        return {column["name"]: column["unit"] for column in columns if "unit" in column}
+    except (yaml.YAMLError, KeyError, TypeError) as error:
+        raise InputError(
+            f"astropy's description of its columns is damaged ({error!r}). Save it again."
+        ) from error

@@ -1,80 +1,87 @@
-"""HDF5 tables: a dataset of records, or a group with a dataset for each column."""
+"""HDF5 files."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from delta_hpc.errors import InputError
-from delta_hpc.ingest.readers.common import (
-    Request,
-    Span,
-    find_table,
-    require_columns,
-    row_spans,
-    to_arrow,
-)
+from delta_hpc.ingest.readers import arrays
+from delta_hpc.ingest.readers.common import Block, Description, Request, Span
 
 
-def _tables(file: h5py.File) -> dict[str, list[str]]:
-    tables: dict[str, list[str]] = {}
-
-    def visit(path: str, node: object) -> None:
-        if isinstance(node, h5py.Dataset) and node.ndim:
-            group, _, name = path.rpartition("/")
-            if node.dtype.names:
-                tables[f"/{path}"] = list(node.dtype.names)
-            else:
-                tables.setdefault(f"/{group}", []).append(name)
-
-    file.visititems(visit)
-    return tables
+@contextmanager
+def _open(path: Path) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, locking=False) as file:
+            yield file
+    except InputError:
+        raise
+    except (RuntimeError, KeyError, ValueError, TypeError) as error:  # how h5py reports damage
+        raise OSError(error) from error
 
 
-def _sources(file: h5py.File, request: Request) -> list[tuple[h5py.Dataset, str | None]]:
-    """Each column's dataset, and its field if the dataset holds records."""
-    tables = _tables(file)
-    if request.table is not None:
-        wanted = "/" + request.table.strip("/")
-        if wanted not in tables:
-            raise InputError(f"there is no table {wanted}. Its tables: {', '.join(tables)}.")
-        tables = {wanted: tables[wanted]}
-    table = find_table(tables, request)
-    if table is None:
-        require_columns(request.columns, sorted({n for names in tables.values() for n in names}))
-        raise InputError(f"none of the tables {list(tables)} has all of {list(request.columns)}.")
-    node, names = file[table], require_columns(request.columns, tables[table])
-    if isinstance(node, h5py.Dataset):
-        return [(node, name) for name in names]
-    return [(node[name], None) for name in names]
+class _Datasets:
+    """A file's datasets by path, each opened once."""
+
+    def __init__(self, file: h5py.File) -> None:
+        self.file = file
+        self.opened: dict[str, h5py.Dataset] = {}
+
+    def __getitem__(self, path: str) -> h5py.Dataset:
+        if path not in self.opened:
+            dataset = h5py.h5d.open(self.file.id, path.encode())
+            self.opened[path] = h5py.Dataset(dataset, readonly=True)
+        return self.opened[path]
+
+    def get(self, path: str) -> h5py.Dataset | None:
+        return self[path] if path in self.file else None
+
+    def tables(self) -> arrays.Tables:
+        paths = []
+
+        def visit(path: bytes, about: h5py.h5o.ObjInfo) -> None:
+            if about.type == h5py.h5o.TYPE_DATASET:
+                paths.append(path.decode())
+
+        h5py.h5o.visit(self.file.id, visit, info=True)
+        return arrays.find_tables(
+            (path, h5py.h5d.open(self.file.id, path.encode())) for path in paths
+        )
 
 
-def describe(path: Path) -> dict[str, list[str]]:
-    with h5py.File(path, locking=False) as file:
-        return _tables(file)
+def _refuse_pandas(file: h5py.File, tables: arrays.Tables) -> None:
+    """pandas packs columns into blocks, and pickles their names or their text."""
+    for table, columns in tables.items():
+        if {"block0_values", "values_block_0"} & set(columns):
+            group = file[table] if "block0_values" in columns else file[table].parent
+            raise InputError(
+                "it is in pandas' own HDF5 format, which cannot be read. Convert it with "
+                f"`pandas.read_hdf(FILE, {group.name!r}).to_parquet('catalog.parquet')`."
+            )
 
 
-def spans(path: Path, request: Request) -> list[Span]:
-    with h5py.File(path, locking=False) as file:
-        if not _tables(file):
-            return []
-        lengths = [len(dataset) for dataset, _ in _sources(file, request)]
-    if len(set(lengths)) > 1:
-        raise InputError(f"its columns differ in length: {dict(zip(request.columns, lengths))}.")
-    return row_spans(lengths[0], request)
+def describe(path: Path, request: Request) -> Description:
+    with _open(path) as file:
+        datasets = _Datasets(file)
+        tables = datasets.tables()
+        _refuse_pandas(file, tables)
+        return arrays.describe(datasets, tables)
 
 
-def read(path: Path, request: Request, start: int, stop: int) -> Iterator[pa.Table]:
-    columns = {}
-    with h5py.File(path, locking=False) as file:
-        for column, (dataset, field) in zip(request.columns, _sources(file, request)):
-            values = (dataset.fields(field) if field else dataset)[start:stop]
-            columns[column] = to_arrow(column, values)
-            # astropy keeps a masked column's mask beside it
-            if field and f"{field}.mask" in dataset.dtype.names:
-                columns[column] = pc.if_else(
-                    dataset.fields(f"{field}.mask")[start:stop], None, columns[column]
-                )
-    yield pa.table(columns)
+def spans(path: Path, request: Request) -> Iterator[Span]:
+    with _open(path) as file:
+        datasets = _Datasets(file)
+        tables = datasets.tables()
+        try:
+            yield from arrays.spans(datasets, tables, request)
+        except InputError:
+            _refuse_pandas(file, tables)
+            raise
+
+
+def read(path: Path, request: Request, span: Span) -> Iterator[Block]:
+    with _open(path) as file:
+        block = arrays.read(_Datasets(file), span)
+    yield block
