@@ -33,14 +33,15 @@ HUGE = scientific(1e19)
 PLACEHOLDER_GAPS = scientific(20)
 
 _SENTINELS = np.array(SENTINELS, np.float32)
-_SMALLEST_SENTINEL = 99
+# Few values lie beyond these, so only those are compared with each sentinel.
+_LOWEST_POSITIVE, _HIGHEST_NEGATIVE = 998, -98
 _SEEN, _ORDINARY = "sentinels in ", "ordinary values in "
 
 
 def is_sentinel(values: np.ndarray) -> np.ndarray:
     """The -99 or 9999 that surveys write for 'none', in single or double precision."""
     found = np.zeros(len(values), bool)
-    large = np.flatnonzero((values >= _SMALLEST_SENTINEL) | (values <= -_SMALLEST_SENTINEL))
+    large = np.flatnonzero((values >= _LOWEST_POSITIVE) | (values <= _HIGHEST_NEGATIVE))
     with np.errstate(over="ignore"):
         found[large] = np.isin(values[large].astype(np.float32), _SENTINELS)
     return found
@@ -53,8 +54,14 @@ def is_number(values: np.ndarray) -> np.ndarray:
 
 def as_nan(values: np.ndarray) -> np.ndarray:
     """NaN wherever a value is missing."""
-    absent = is_sentinel(values) | (np.abs(values) >= HUGE)
-    return np.where(absent, np.nan, values) if absent.any() else values
+    large = np.flatnonzero((values >= _LOWEST_POSITIVE) | (values <= _HIGHEST_NEGATIVE))
+    suspects = values[large]
+    absent = large[is_sentinel(suspects) | ~is_number(suspects)]
+    if len(absent) == 0:
+        return values
+    values = values.copy()
+    values[absent] = np.nan
+    return values
 
 
 class Placeholders:

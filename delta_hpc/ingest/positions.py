@@ -40,13 +40,14 @@ def _degrees(rows: Kept, column: str, position: Position | SkyPosition, is_ra: b
             angles = np.where(decimal, angles * size, angles)
     limit = 720 if is_ra else 90
     # In single precision, pi / 2 is a little more than 90 degrees.
-    if (np.abs(angles) > limit + 1e-5).any():
+    beyond = angles[np.abs(angles) > limit]
+    if (np.abs(beyond) > limit + 1e-5).any():
         raise InputError(
             f"the column {column!r} runs from {np.nanmin(angles):g} to {np.nanmax(angles):g}, "
             f"beyond ±{limit} degrees. Are ra and dec swapped, or in another unit?"
         )
     rows.tally.observe(RANGE + column, angles)
-    return np.clip(angles, -limit, limit)
+    return np.clip(angles, -limit, limit) if len(beyond) else angles
 
 
 def clean_sky(rows: Kept, position: Position | SkyPosition) -> None:

@@ -3,6 +3,7 @@
 A table is an array of records, or a group with an array for each column.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -29,7 +30,8 @@ _READ_BYTES = 2**25
 
 class _Column(NamedTuple):
     array: str  # its path
-    field: str | None  # where the array holds records
+    rows: int
+    field: str | None = None  # where the array holds records
 
 
 Tables = dict[str, dict[str, _Column]]
@@ -39,13 +41,14 @@ def find_tables(arrays: Iterable[tuple[str, Any]]) -> Tables:
     """From the path and the object of each array in a file."""
     tables: Tables = {}
     for path, array in arrays:
-        if not array.shape or path.endswith(_ASTROPY_HEADER):
+        shape = array.shape
+        if not shape or path.endswith(_ASTROPY_HEADER):
             continue
-        if array.dtype.names:
-            tables[f"/{path}"] = {field: _Column(path, field) for field in array.dtype.names}
+        if fields := array.dtype.names:
+            tables[f"/{path}"] = {field: _Column(path, shape[0], field) for field in fields}
         else:
             group, _, name = path.rpartition("/")
-            tables.setdefault(f"/{group}", {})[name] = _Column(path, None)
+            tables.setdefault(f"/{group}", {})[name] = _Column(path, shape[0])
     return tables
 
 
@@ -80,7 +83,7 @@ def describe(root: Any, tables: Tables) -> Description:
     }
 
 
-def spans(root: Any, tables: Tables, request: Request) -> Iterator[Span]:
+def spans(tables: Tables, request: Request) -> Iterator[Span]:
     if not tables:
         return
     if request.table is not None:
@@ -98,7 +101,7 @@ def spans(root: Any, tables: Tables, request: Request) -> Iterator[Span]:
     table = tables[complete[0]]
     places = names.require_places(request.columns, tuple(table))
     columns = {name: table[name] for place in places.values() for name in place.columns}
-    lengths = {path: root[path].shape[0] for path in {c.array for c in columns.values()}}
+    lengths = {column.array: column.rows for column in columns.values()}
     if len(set(lengths.values())) > 1:
         raise InputError(f"its columns differ in length: {dict(sorted(lengths.items()))}.")
     yield from row_spans(max(lengths.values()), request, (places, columns))
@@ -126,7 +129,7 @@ def read(root: Any, span: Span) -> Block:
         (name, column): [] for name, place in places.items() for column in place.columns
     }
     for path, array in arrays.items():
-        row_bytes = array.dtype.itemsize * int(np.prod(array.shape[1:]))
+        row_bytes = array.dtype.itemsize * math.prod(array.shape[1:])
         step = max(1, _READ_BYTES // max(1, row_bytes))
         for first in range(span.start, span.stop, step):
             rows = array[first : min(first + step, span.stop)]

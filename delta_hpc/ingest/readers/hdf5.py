@@ -39,16 +39,10 @@ class _Datasets:
         return self[path] if path in self.file else None
 
     def tables(self) -> arrays.Tables:
-        paths = []
-
-        def visit(path: bytes, about: h5py.h5o.ObjInfo) -> None:
-            if about.type == h5py.h5o.TYPE_DATASET:
-                paths.append(path.decode())
-
-        h5py.h5o.visit(self.file.id, visit, info=True)
-        return arrays.find_tables(
-            (path, h5py.h5d.open(self.file.id, path.encode())) for path in paths
-        )
+        paths: list[bytes] = []
+        h5py.h5o.visit(self.file.id, paths.append)
+        nodes = ((path.decode(), h5py.h5o.open(self.file.id, path)) for path in paths)
+        return arrays.find_tables(n for n in nodes if isinstance(n[1], h5py.h5d.DatasetID))
 
 
 def _refuse_pandas(file: h5py.File, tables: arrays.Tables) -> None:
@@ -72,10 +66,9 @@ def describe(path: Path, request: Request) -> Description:
 
 def spans(path: Path, request: Request) -> Iterator[Span]:
     with _open(path) as file:
-        datasets = _Datasets(file)
-        tables = datasets.tables()
+        tables = _Datasets(file).tables()
         try:
-            yield from arrays.spans(datasets, tables, request)
+            yield from arrays.spans(tables, request)
         except InputError:
             _refuse_pandas(file, tables)
             raise

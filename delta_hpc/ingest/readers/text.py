@@ -89,16 +89,25 @@ def _without_comments(text: bytes, header: Header) -> tuple[bytes, int]:
 def _single_spaces(text: bytes) -> bytes:
     """One space between fields, and none at the ends of a line. Quoted text stays as it is."""
     codes = np.frombuffer(text, np.uint8)
-    blank = (codes == _SPACE) | (codes == _TAB)
+    # The masks are as large as the text, so they are changed in place.
+    blank = codes == _SPACE
+    if b"\t" in text:
+        blank |= codes == _TAB
     if b'"' in text:
         quoted = np.logical_xor.accumulate(codes == _QUOTE)
         if not quoted[codes == _NEWLINE].any():
-            blank &= ~quoted
-    needless = blank.copy()
-    needless[1:] &= blank[:-1] | (codes[:-1] == _NEWLINE)
+            blank[quoted] = False
     if b"\t" in text:
         codes = np.where(blank, np.uint8(_SPACE), codes)
-    return codes[~needless].tobytes().replace(b" \n", b"\n")
+    after_blank = codes == _NEWLINE
+    after_blank |= blank
+    blank[1:] &= after_blank[:-1]
+    del after_blank
+    if blank.any():
+        text = codes[np.logical_not(blank, out=blank)].tobytes()
+    elif b"\t" in text:
+        text = codes.tobytes()
+    return text.replace(b" \n", b"\n")
 
 
 def _at_line(path: Path, span: Span, line: bytes) -> str:

@@ -44,7 +44,7 @@ def describe(path: Path, request: Request) -> Description:
 
 def spans(path: Path, request: Request) -> Iterator[Span]:
     with _open(path) as root:
-        yield from arrays.spans(root, _tables(path, root), request)
+        yield from arrays.spans(_tables(path, root), request)
 
 
 def read(path: Path, request: Request, span: Span) -> Iterator[Block]:
