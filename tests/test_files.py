@@ -240,3 +240,16 @@ def test_a_changed_zarr_chunk_is_read_again(tmp_path):
     assert ingested(config)[1]["galaxies"] == 40
     group["z"][:5] = np.nan
     assert ingested(config)[1]["galaxies"] == 35
+
+
+@pytest.mark.parametrize("expansion", [0.5, 1.0])
+def test_a_snapshots_scale_factor_scales_nothing(expansion, tmp_path):
+    rows = sky_rows(id=2**60 + np.arange(40))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update(rows | {"z": np.full(40, 1500)})
+        for name in rows:
+            file[name].attrs["scale_factor"] = 1e-4 if name == "z" else expansion
+    arrays, _ = ingested(sky_config(tmp_path, tmp_path / "a.h5"))
+    np.testing.assert_array_equal(arrays["id"], rows["id"])
+    np.testing.assert_array_equal(arrays["coordinates"][:, 0], rows["ra"])
+    np.testing.assert_allclose(arrays["coordinates"][:, 2], 0.15)

@@ -25,6 +25,10 @@ from delta_hpc.ingest.readers.common import (
 _ASTROPY_HEADER = ".__table_column_meta__"  # a table's name with this ending holds its units
 _UNIT_KEYS = ("unit", "units")
 _NETCDF_KEYS = ("_FillValue", "missing_value", "scale_factor", "add_offset")
+# xarray and netCDF name an array's dimensions in one of these.
+_XARRAY_MARK = "_ARRAY_DIMENSIONS"
+_NETCDF_MARKS = (_XARRAY_MARK, "DIMENSION_LIST", "_FillValue", "missing_value", "add_offset")
+_EXPANSION_FACTORS = (0.02, 1.1)  # from redshift 49 to a snapshot that overshoots today
 _READ_BYTES = 2**25
 
 
@@ -52,13 +56,26 @@ def find_tables(arrays: Iterable[tuple[str, Any]]) -> Tables:
     return tables
 
 
+def _is_packed(array: Any, scale_factor: np.ndarray) -> bool:
+    """netCDF's scale factor multiplies values. A simulator's is its snapshot's 1 / (1 + z)."""
+    if scale_factor.dtype.kind not in "iuf" or len(scale_factor) != 1:
+        return False
+    if any(key in array.attrs for key in _NETCDF_MARKS):
+        return True
+    earliest, latest = _EXPANSION_FACTORS
+    return array.dtype.kind in "iu" and not earliest <= scale_factor[0] <= latest
+
+
 def _attributes(array: Any) -> dict[str, np.ndarray]:
     """Those that say what the values mean. h5py cannot read every kind of attribute."""
     attributes = array.attrs
     if len(attributes) == 0:  # h5py is slow to list even none
         return {}
     meaningful = [key for key in attributes if key.lower() in _UNIT_KEYS or key in _NETCDF_KEYS]
-    return {key: np.ravel(attributes[key]) for key in meaningful}
+    found = {key: np.ravel(attributes[key]) for key in meaningful}
+    if "scale_factor" in found and not _is_packed(array, found["scale_factor"]):
+        del found["scale_factor"]
+    return found
 
 
 def _unit(root: Any, column: _Column, attributes: dict[str, np.ndarray]) -> str:
