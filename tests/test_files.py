@@ -253,3 +253,14 @@ def test_a_snapshots_scale_factor_scales_nothing(expansion, tmp_path):
     np.testing.assert_array_equal(arrays["id"], rows["id"])
     np.testing.assert_array_equal(arrays["coordinates"][:, 0], rows["ra"])
     np.testing.assert_allclose(arrays["coordinates"][:, 2], 0.15)
+
+
+def test_xarrays_fill_value_in_zarr_is_missing(tmp_path):
+    group = zarr.create_group(tmp_path / "a.zarr", zarr_format=2)
+    for name, column in sky_rows(e1=np.array([-32768] + [1000] * 39, "i2")).items():
+        array = group.create_array(name, data=column, fill_value=-32768 if name == "e1" else 0)
+        array.attrs["_ARRAY_DIMENSIONS"] = ["galaxy"]
+    group["e1"].attrs["scale_factor"] = 3e-5
+    arrays, summary = ingested(sky_config(tmp_path, tmp_path / "a.zarr"))
+    np.testing.assert_allclose(arrays["e"][:, 0], [0] + [0.03] * 39, rtol=1e-6)
+    assert summary["missing_ids"] == 0

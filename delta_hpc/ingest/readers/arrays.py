@@ -75,6 +75,9 @@ def _attributes(array: Any) -> dict[str, np.ndarray]:
     found = {key: np.ravel(attributes[key]) for key in meaningful}
     if "scale_factor" in found and not _is_packed(array, found["scale_factor"]):
         del found["scale_factor"]
+    # In zarr's format 2, xarray keeps _FillValue as the array's own fill value.
+    if _XARRAY_MARK in attributes and getattr(array, "fill_value", None):  # 0 is zarr's default
+        found.setdefault("_FillValue", np.ravel(array.fill_value))
     return found
 
 
