@@ -264,3 +264,15 @@ def test_xarrays_fill_value_in_zarr_is_missing(tmp_path):
     arrays, summary = ingested(sky_config(tmp_path, tmp_path / "a.zarr"))
     np.testing.assert_allclose(arrays["e"][:, 0], [0] + [0.03] * 39, rtol=1e-6)
     assert summary["missing_ids"] == 0
+
+
+def test_a_transposed_array_is_refused_but_two_galaxies_may_have_long_vectors(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["v"] = np.full((3, 40), 0.1)
+    position = {"ra": "v[0]", "dec": "v[1]", "redshift": "v[2]"}
+    shape = SKY_SHAPE | {"e1": "v[3]", "e2": "v[4]"}
+    with pytest.raises(InputError, match=r"'v' has 3 rows of 40 values.*transpose"):
+        ingested(sky_config(tmp_path, tmp_path / "a.h5", id=None, position=position, shape=shape))
+    with h5py.File(tmp_path / "b.h5", "w") as file:
+        file.update(sky_rows(2, v=np.full((2, 40), 0.1)))
+    assert ingested(sky_config(tmp_path, tmp_path / "b.h5", shape=shape))[1]["galaxies"] == 2

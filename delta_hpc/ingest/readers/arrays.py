@@ -29,6 +29,7 @@ _NETCDF_KEYS = ("_FillValue", "missing_value", "scale_factor", "add_offset")
 _XARRAY_MARK = "_ARRAY_DIMENSIONS"
 _NETCDF_MARKS = (_XARRAY_MARK, "DIMENSION_LIST", "_FillValue", "missing_value", "add_offset")
 _EXPANSION_FACTORS = (0.02, 1.1)  # from redshift 49 to a snapshot that overshoots today
+_MOST_COMPONENTS, _FEWEST_TRANSPOSED = 3, 10
 _READ_BYTES = 2**25
 
 
@@ -36,6 +37,12 @@ class _Column(NamedTuple):
     array: str  # its path
     rows: int
     field: str | None = None  # where the array holds records
+    row_length: int = 1
+
+    @property
+    def looks_transposed(self) -> bool:
+        """As (3, N) does, where each galaxy has a column and not a row."""
+        return self.rows <= _MOST_COMPONENTS and self.row_length >= _FEWEST_TRANSPOSED
 
 
 Tables = dict[str, dict[str, _Column]]
@@ -52,7 +59,8 @@ def find_tables(arrays: Iterable[tuple[str, Any]]) -> Tables:
             tables[f"/{path}"] = {field: _Column(path, shape[0], field) for field in fields}
         else:
             group, _, name = path.rpartition("/")
-            tables.setdefault(f"/{group}", {})[name] = _Column(path, shape[0])
+            column = _Column(path, shape[0], row_length=math.prod(shape[1:]))
+            tables.setdefault(f"/{group}", {})[name] = column
     return tables
 
 
@@ -103,6 +111,20 @@ def describe(root: Any, tables: Tables) -> Description:
     }
 
 
+def _common_length(columns: list[_Column]) -> int:
+    plain_lengths = {column.rows for column in columns if not column.looks_transposed}
+    for column in columns:
+        if column.looks_transposed and column.rows not in plain_lengths:
+            raise InputError(
+                f"the array {column.array!r} has {column.rows} rows of {column.row_length:,} "
+                "values, but each galaxy must have a row. Save its transpose."
+            )
+    lengths = {column.array: column.rows for column in columns}
+    if len(set(lengths.values())) > 1:
+        raise InputError(f"its columns differ in length: {dict(sorted(lengths.items()))}.")
+    return columns[0].rows
+
+
 def spans(tables: Tables, request: Request) -> Iterator[Span]:
     if not tables:
         return
@@ -121,10 +143,7 @@ def spans(tables: Tables, request: Request) -> Iterator[Span]:
     table = tables[complete[0]]
     places = names.require_places(request.columns, tuple(table))
     columns = {name: table[name] for place in places.values() for name in place.columns}
-    lengths = {column.array: column.rows for column in columns.values()}
-    if len(set(lengths.values())) > 1:
-        raise InputError(f"its columns differ in length: {dict(sorted(lengths.items()))}.")
-    yield from row_spans(max(lengths.values()), request, (places, columns))
+    yield from row_spans(_common_length(list(columns.values())), request, (places, columns))
 
 
 def _decoded(name: str, attributes: dict[str, np.ndarray], stored: np.ndarray) -> pa.Array:
