@@ -276,3 +276,16 @@ def test_a_transposed_array_is_refused_but_two_galaxies_may_have_long_vectors(tm
     with h5py.File(tmp_path / "b.h5", "w") as file:
         file.update(sky_rows(2, v=np.full((2, 40), 0.1)))
     assert ingested(sky_config(tmp_path, tmp_path / "b.h5", shape=shape))[1]["galaxies"] == 2
+
+
+def test_numbers_wider_than_a_rule_of_dashes_are_not_cut_short(tmp_path, monkeypatch):
+    rows = sky_rows(dec=np.array([12.25] * 39 + [-12.25]))
+    lines = ["id       ra   dec     z     e1     e2", "-- -------- ----- ----- ------ ------"]
+    for i, ra, dec in zip(rows["id"], rows["ra"], rows["dec"]):
+        lines.append(f"{i:2} {ra:8.4f}{dec:6.2f} 0.125  0.125  0.125".replace("-", " -"))
+    (path := tmp_path / "a.txt").write_text("\n".join(lines) + "\n")
+    arrays, _ = ingested(sky_config(tmp_path, path))
+    np.testing.assert_array_equal(arrays["coordinates"][:, 1], rows["dec"])
+    monkeypatch.setattr(whole, "START_BYTES", 400)  # the wide row now lies past the sample
+    with pytest.raises(InputError, match="line 42 does not keep to the columns"):
+        ingested(sky_config(tmp_path, path, id=None))

@@ -41,10 +41,26 @@ _WITHOUT_TYPES = ("sextractor", "html", "aastex", "latex", "rst", "fixed_width_t
 _ONE_AT_A_TIME = threading.Lock()
 
 
+def _line_beside_the_rule(lines: list[str]) -> int | None:
+    """The number of the first line with text outside the dashes, which astropy would cut off."""
+    rule = next((line.rstrip() for line in lines if re.fullmatch(r" *-+( +-+)+\s*", line)), "")
+    within = re.compile(rule.replace("-", "."))
+    for number, line in enumerate(lines, 1):
+        is_comment = line.lstrip().startswith("#")
+        if not is_comment and not within.fullmatch(line.rstrip().ljust(len(rule))):
+            return number
+    return None
+
+
 def format_of(start: bytes) -> str | None:
     """astropy's name for the format of a file that starts so; None for plain delimited text."""
     start = start.removeprefix(b"\xef\xbb\xbf")
-    return next((name for name, mark in _MARKS.items() if re.search(mark, start)), None)
+    name = next((name for name, mark in _MARKS.items() if re.search(mark, start)), None)
+    if name == "fixed_width_two_line":
+        lines = start.decode(errors="replace").split("\n")
+        if _line_beside_the_rule(lines):  # the rule is an ornament, and spaces part the fields
+            return None
+    return name
 
 
 def _format(path: Path) -> str:
@@ -90,6 +106,11 @@ def _read_text(path: Path, name: str) -> dict[str, Any]:
     )
     if name in _FIXED_WIDTH and unfinished:
         raise EOFError("its last line is short, and does not end")
+    if name == "fixed_width_two_line" and (number := _line_beside_the_rule(lines)):
+        raise InputError(
+            f"line {number:,} does not keep to the columns that the rule of dashes marks. Remove "
+            "the rule, and the fields are read between spaces."
+        )
     del text
     if name == "cds":  # astropy finds the file's section of the ReadMe by its name
         return {"": ascii.read(str(path), readme=str(cds_readme(path)), **options)}
