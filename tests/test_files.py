@@ -289,3 +289,10 @@ def test_numbers_wider_than_a_rule_of_dashes_are_not_cut_short(tmp_path, monkeyp
     monkeypatch.setattr(whole, "START_BYTES", 400)  # the wide row now lies past the sample
     with pytest.raises(InputError, match="line 42 does not keep to the columns"):
         ingested(sky_config(tmp_path, path, id=None))
+
+
+def test_a_second_latex_table_is_not_passed_over(tmp_path):
+    ROWS.write(path := tmp_path / "a.tex")
+    path.write_text(path.read_text() * 2)
+    with pytest.raises(InputError, match="several LaTeX tables"):
+        ingested(sky_config(tmp_path, path))

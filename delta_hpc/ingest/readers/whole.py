@@ -111,6 +111,8 @@ def _read_text(path: Path, name: str) -> dict[str, Any]:
             f"line {number:,} does not keep to the columns that the rule of dashes marks. Remove "
             "the rule, and the fields are read between spaces."
         )
+    if len(re.findall(r"(?m)^\s*\\begin\{(?:tabular|deluxetable)", text)) > 1:
+        raise InputError("it holds several LaTeX tables. Save each in a file of its own.")
     del text
     if name == "cds":  # astropy finds the file's section of the ReadMe by its name
         return {"": ascii.read(str(path), readme=str(cds_readme(path)), **options)}
