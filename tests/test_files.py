@@ -296,3 +296,11 @@ def test_a_second_latex_table_is_not_passed_over(tmp_path):
     path.write_text(path.read_text() * 2)
     with pytest.raises(InputError, match="several LaTeX tables"):
         ingested(sky_config(tmp_path, path))
+
+
+@pytest.mark.parametrize("mark", ["", "# "])
+def test_some_column_names_may_be_numbers(mark, tmp_path):
+    rows = sky_rows() | {"3.6": np.ones(40), "4.5": np.ones(40)}
+    table = np.stack(list(rows.values()), axis=1)
+    np.savetxt(path := tmp_path / "a.txt", table, "%.9g", header=" ".join(rows), comments=mark)
+    assert ingested(sky_config(tmp_path, path))[1]["read"] == 40

@@ -110,7 +110,13 @@ def line_number(path: Path, offset_bytes: int) -> int:
     return number
 
 
-def _from_comments(comments: list[_Line], row: _Line) -> Iterator[Header]:
+def _may_be_names(fields: tuple[str, ...], wanted: tuple[str, ...]) -> bool:
+    """Some names may be numbers, as the bands 3.6 and 4.5 are, if others are the wanted ones."""
+    known = {text.lower() for text in fields} & {name.lower() for name in wanted}
+    return len(known) >= 2 or not looks_like_row(fields)
+
+
+def _from_comments(comments: list[_Line], row: _Line, wanted: tuple[str, ...]) -> Iterator[Header]:
     """Each comment that has a name for every field of the first row, the nearest first."""
     for delimiter in _delimiters(row.text):
         count = len(split(row.text, delimiter))
@@ -118,11 +124,11 @@ def _from_comments(comments: list[_Line], row: _Line) -> Iterator[Header]:
             content = re.sub(r"^\s*\w+: ", "", comment.content)  # as in "columns: ra dec"
             for between in dict.fromkeys([delimiter, SPACES, ","]):
                 names = split(content, between)
-                if len(names) == count and not looks_like_row(names):
+                if len(names) == count and _may_be_names(names, wanted):
                     yield Header(names, delimiter, comment.end, comment.text)
 
 
-def _candidates(path: Path) -> Iterator[Header]:
+def _candidates(path: Path, wanted: tuple[str, ...]) -> Iterator[Header]:
     """The lines that may hold the names: titles and comments stand among them."""
     comments: list[_Line] = []
     others: list[_Line] = []
@@ -131,14 +137,14 @@ def _candidates(path: Path) -> Iterator[Header]:
             comments.append(line)
             continue
         delimiters = _delimiters(line.text)
-        if not looks_like_row(split(line.text, delimiters[0])):
+        if _may_be_names(split(line.text, delimiters[0]), wanted):
             for delimiter in delimiters:
                 names = split(line.text, delimiter)
                 above = [split(other.text, delimiter) for other in others]
                 if not any(len(row) == len(names) and looks_like_row(row) for row in above):
                     yield Header(names, delimiter, line.end, line.text)
         if not others:
-            yield from _from_comments(comments, line)
+            yield from _from_comments(comments, line, wanted)
         others.append(line)
         if len(others) > _MAX_TITLE_LINES:
             return
@@ -170,7 +176,7 @@ def _with_units(path: Path, header: Header) -> Header:
 def find_header(path: Path, wanted: tuple[str, ...]) -> Header | None:
     """The line that names most of the `wanted` columns. None if the file has no rows or names."""
     best, most = None, -1
-    for candidate in _candidates(path):
+    for candidate in _candidates(path, wanted):
         found = count_found(wanted, candidate.names)
         if found > most:
             best, most = candidate, found
