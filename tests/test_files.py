@@ -304,3 +304,14 @@ def test_some_column_names_may_be_numbers(mark, tmp_path):
     table = np.stack(list(rows.values()), axis=1)
     np.savetxt(path := tmp_path / "a.txt", table, "%.9g", header=" ".join(rows), comments=mark)
     assert ingested(sky_config(tmp_path, path))[1]["read"] == 40
+
+
+def test_what_a_download_leaves_in_a_folder_is_skipped(folder, tmp_path):
+    ROWS.write(folder / "a.fits")
+    (folder / "query.sql").write_text("SELECT id, ra, dec, z, e1, e2\nFROM galaxies\n")
+    (folder / "index.html?C=N;O=D").write_text("<!DOCTYPE HTML PUBLIC>\n<html></html>\n")
+    (folder / "footprint.geojson").write_text(json.dumps([0.5] * 300_000))
+    _, summary = ingested(sky_config(tmp_path, folder))
+    assert summary["skipped_files"]["not tables of the catalog"]["files"] == 3
+    with pytest.raises(InputError, match="it is a web page"):
+        ingested(sky_config(tmp_path, folder / "index*"))

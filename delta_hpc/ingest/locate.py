@@ -25,7 +25,7 @@ _TABLE = re.compile(r".*\.(fits?|parquet|pq|h5|hdf5?|csv|tsv|ecsv|txt|dat)(\.gz)
 _NO_TABLE = re.compile(
     r"""(readme | licen[cs]e | checksums? | (md5|sha\d+)sums?) (\.\w+)?
     | .*\.(md | rst | pdf | png | jpe?g | svg | html | tar | tgz | tar\.\w+)
-    | .*\.(ya?ml | json | toml | cfg | properties | py | ipynb | sh | sbatch)
+    | .*\.(ya?ml | json | toml | cfg | properties | py | ipynb | sh | sbatch | sql | adql)
     | .*\.(log | out | err | [oe]\d+ | md5 | sha\d*(sum)? | crc)
     | .*\.(bak | old | orig | tmp) | .*~""",
     re.IGNORECASE | re.VERBOSE,

@@ -8,6 +8,7 @@ import bz2
 import gzip
 import importlib
 import lzma
+import re
 import shutil
 import tempfile
 import zipfile
@@ -38,6 +39,7 @@ _UNREADABLE = {
     b"\x80": "a pickle",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
 }
+_WEB_PAGE = re.compile(rb"\s*<(?:!doctype html|html|table)", re.IGNORECASE)
 _DAMAGE = (
     OSError,
     EOFError,
@@ -119,6 +121,11 @@ def _reader(path: Path) -> str:
         name = _by_start(_READERS, start)
         if name is None:
             start += stream.read(whole.START_BYTES - len(start))
+            if _WEB_PAGE.match(start):
+                raise NotATable(
+                    "it is a web page, which cannot be read. If a download failed, fetch it "
+                    "again; otherwise save its table as FITS, Parquet or CSV."
+                )
             name = "whole" if whole.format_of(start) or cds_readme(path) else "text"
     return name
 

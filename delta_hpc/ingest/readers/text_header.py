@@ -47,7 +47,8 @@ class _Line(NamedTuple):
 
 
 def line_too_long(number: int) -> InputError:
-    return InputError(
+    kind = NotATable if number == 1 else InputError  # JSON, for one, is a single line
+    return kind(
         f"line {number:,} is longer than {MAX_LINE_BYTES // 2**20} MiB, which is the limit. "
         "Leave out the long column, or save the table as FITS or Parquet."
     )

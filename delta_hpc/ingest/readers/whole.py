@@ -23,7 +23,6 @@ _TYPICAL_ROW_BYTES = 100
 # then returns fewer rows or other columns.
 _MARKS = {
     "votable": rb"\A\s*<(?s:.{0,4000}?)\bVOTABLE\b",
-    "html": rb"(?i)\A\s*<(?:!doctype html|html|table)",
     "tdat": rb"\A(?:[#/].*\n|\s*\n)*+<HEADER>",
     "ecsv": rb"\A# %ECSV.*\n(?:#.*\n)*?#.*\bsubtype:",  # with vectors; others are plain text
     "mrt": rb"(?im)^Byte-by-byte Description of file",
@@ -36,7 +35,7 @@ _MARKS = {
     "fixed_width_two_line": rb"\A(?:#.*\n|\s*\n)*+[^\t,;|\n]+\n *-+(?: +-+)+ *\r?\n(?=.*\d)",
 }
 _FIXED_WIDTH = ("ipac", "mrt", "cds", "fixed_width_two_line")
-_WITHOUT_TYPES = ("sextractor", "html", "aastex", "latex", "rst", "fixed_width_two_line")
+_WITHOUT_TYPES = ("sextractor", "aastex", "latex", "rst", "fixed_width_two_line")
 # astropy needs ten times a file's size in memory, and holds Python's lock while it reads.
 _ONE_AT_A_TIME = threading.Lock()
 
