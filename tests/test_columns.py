@@ -170,3 +170,15 @@ def test_a_sentinel_in_a_box_is_missing_where_it_lies_outside(low, dropped, tmp_
     position = BOX | {"periodic": 1000}
     config = config_for(tmp_path, sky_rows(1000, x=x, y=y, z=z), position=position, shape=BOX_SHAPE)
     assert ingested(config)[1]["dropped"] == {"missing position": dropped}
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_cut_may_ask_for_blank_text(suffix, tmp_path):
+    rows = sky_rows(kind=["", "SF", "AGN", "None"] * 10)
+    config = config_for(tmp_path, rows, suffix)
+    for cut, kept in ('kind in ["", SF]', 30), ('kind == ""', 20), ('kind != ""', 20):
+        config.catalog.where = [cut]
+        assert ingested(config)[1]["galaxies"] == kept
+    config.catalog.where = ["kind in [None, SF]"]
+    with pytest.raises(InputError, match="'None', which is read as a missing value"):
+        ingested(config)

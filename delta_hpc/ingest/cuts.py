@@ -126,21 +126,37 @@ class Cut:
             "A cut cannot compare two columns."
         )
 
+    def _asks_for_blanks(self, words: list[str]) -> bool:
+        """As a sentinel does, missing text passes only where the cut names it."""
+        if self.test not in ("==", "in"):
+            return False
+        for word in words:
+            if word and word in missing.BLANK_WORDS:
+                raise InputError(
+                    f"the cut {self.text!r} names {word!r}, which is read as a missing value. "
+                    'To keep the rows whose text is missing, write "" in its place.'
+                )
+        return "" in words
+
     def _equals_words(self, array: pa.Array, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
         words = [word.strip("\"'") for word in self.words]
         truths = [values.as_truth(word) for word in words]
         present = _to_numpy(array.is_valid())
+        asks_for_blanks = self._asks_for_blanks(words)
         if None not in truths:
             truth = values.text_as_truth(array) if values.is_text(array) else array
             if truth is not None and pa.types.is_boolean(truth.type):
                 return present, _to_numpy(pc.is_in(truth, pa.array(truths)))
         if not present.any():
-            return present, present
+            kept = np.full(len(array), asks_for_blanks)
+            return kept, kept
         if not values.is_text(array):
             raise self._needs_a_number()
         equal = _to_numpy(pc.is_in(array, pa.array(words)))
         only_numbers = not equal.any() and values.holds_numbers(array)
         tally.count((_NUMBERS_SEEN if only_numbers else _WORDS_SEEN) + self.text, 1)
+        if asks_for_blanks:
+            return np.ones(len(array), bool), equal | ~present
         return present, equal
 
     def check(self, tally: Tally) -> None:
