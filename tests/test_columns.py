@@ -182,3 +182,15 @@ def test_a_cut_may_ask_for_blank_text(suffix, tmp_path):
     config.catalog.where = ["kind in [None, SF]"]
     with pytest.raises(InputError, match="'None', which is read as a missing value"):
         ingested(config)
+
+
+def test_a_period_in_the_files_mpc_is_not_taken_for_mpc_over_h(tmp_path):
+    x, y, z = np.random.default_rng(0).uniform(0, 100, (3, 40))
+    table = Table(sky_rows(x=x, y=y, z=z), units=dict.fromkeys("xyz", "Mpc"))
+    position = BOX | {"h": 0.7, "periodic": 100}
+    config = config_for(tmp_path, table, "fits", position=position, shape=BOX_SHAPE)
+    with pytest.raises(InputError, match=r"h times position\.periodic"):
+        ingested(config)
+    for mended in {"unit": "Mpc"}, {"periodic": 70}:
+        config.catalog.position = position | mended
+        assert attributes(config).space.period == pytest.approx(70)

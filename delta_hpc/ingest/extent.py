@@ -25,6 +25,7 @@ _DENSEST_SURVEY = 0.1
 _DENSEST_BOX = 1000.0  # the best resolved halo catalogs of whole boxes have a few hundred
 _SPARSEST_BOX = 1e-7  # a mean separation of 200 Mpc/h
 _SPARSEST_HUGE_BOX = 2e-6
+_FULL_SPAN = 0.9  # of its side, for galaxies that fill a box
 # Lengths are in Mpc/h.
 MIN_BOX = 2.0  # so coordinates from 0 to 1, or from -1 to 1, are refused whatever their unit
 _HUGE_BOX = 5000.0
@@ -142,6 +143,11 @@ def _odd_density(ranges: list[_Range], rows: int) -> str | None:
     return None
 
 
+def _fills_only_with_h(span: float, side: float, h: float) -> bool:
+    """Whether the galaxies fill a box of this side in Mpc, and not one of this side in Mpc/h."""
+    return h < _FULL_SPAN and _FULL_SPAN * side * h < span <= side * h / _FULL_SPAN
+
+
 def check_box(position: Position, tally: Tally, rows: int) -> str | None:
     """Refuse an absurd size or density. Returns it as a doubt instead, if the unit is stated."""
     ranges = [_Range.of(column, tally) for column in position.columns]
@@ -155,6 +161,11 @@ def check_box(position: Position, tally: Tally, rows: int) -> str | None:
             f"{found}, but position.periodic is {side:g} Mpc/h, so the density would be wrong. "
             "Give periodic in position.unit, or in Mpc/h without that key. Coordinates in kpc/h "
             "need unit: kpc/h, and fractions of the box must be multiplied by its side."
+        )
+    if position.h and not position.unit and _fills_only_with_h(widest.span, side, position.h):
+        raise InputError(
+            f"{found}, which is h times position.periodic. Without position.unit, periodic is in "
+            "Mpc/h. If it is in Mpc, set position.unit: Mpc."
         )
     for each in ranges:
         if each.span > _MAX_SPAN or not each.within(-_MAX_COORDINATE, _MAX_COORDINATE):
