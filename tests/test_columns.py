@@ -8,6 +8,7 @@ from support import BOX, BOX_SHAPE, SKY_SHAPE, ingested, sky_config, sky_rows, w
 from delta_hpc import InputError
 from delta_hpc.cluster.tasks import Pool
 from delta_hpc.data.schema import Attributes
+from delta_hpc.ingest import units
 from delta_hpc.ingest.build import ingest
 from delta_hpc.ingest.summary import data_lines
 
@@ -194,3 +195,11 @@ def test_a_period_in_the_files_mpc_is_not_taken_for_mpc_over_h(tmp_path):
     for mended in {"unit": "Mpc"}, {"periodic": 70}:
         config.catalog.position = position | mended
         assert attributes(config).space.period == pytest.approx(70)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "plain"),
+    [("radians (J2000)", "rad"), ("hours, ICRS", "hour"), ("a*kpc/h", "kpc/h")],
+)
+def test_a_unit_may_name_its_frame_or_the_expansion_factor(spelling, plain):
+    assert units.parse(spelling) == units.parse(plain)

@@ -24,9 +24,10 @@ _DEGREES = {"deg": 1.0, "rad": 180 / math.pi, "hour": 15.0}
 _MPC = {"pc": 1e-6, "kpc": 1e-3, "mpc": 1.0, "gpc": 1e3}
 _PER_H = r"(?:little)?h(?:100)?(?:\*\*|\^)?-1"
 _LENGTH = re.compile(
-    rf"(?P<before>{_PER_H})?(?:comoving|c)?(?P<unit>[kmg]?pc)(?:com|cm|a)?"
+    rf"(?P<before>{_PER_H})?(?:comoving|c|a)?(?P<unit>[kmg]?pc)(?:com|cm|a)?"
     rf"(?P<after>/(?:little)?h(?:100)?|{_PER_H})?(?:comoving)?"
 )
+_SKY_FRAME = re.compile(r"[\s,]*[\[(]?\b(?:j2000(?:\.0)?|icrs|fk5)\b[\])]?")
 
 
 class Unit(NamedTuple):
@@ -42,7 +43,7 @@ MPC_OVER_H = Unit(LENGTH_OVER_H, 1.0)
 
 
 def _common(text: str) -> Unit | None:
-    text = text.strip(" \"'[]()").lower()
+    text = _SKY_FRAME.sub("", text.lower()).strip(" \"'[]()")
     for name, spellings in ANGLE_SPELLINGS.items():
         if re.fullmatch(spellings, text):
             return Unit(ANGLE, _DEGREES[name])
