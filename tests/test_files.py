@@ -315,3 +315,10 @@ def test_what_a_download_leaves_in_a_folder_is_skipped(folder, tmp_path):
     assert summary["skipped_files"]["not tables of the catalog"]["files"] == 3
     with pytest.raises(InputError, match="it is a web page"):
         ingested(sky_config(tmp_path, folder / "index*"))
+
+
+def test_latin_1_names_are_not_called_damage(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update(sky_rows(id=np.array([f"Boötes {i}".encode("latin-1") for i in range(40)])))
+    with pytest.raises(InputError, match="'id' is not UTF-8"):
+        ingested(sky_config(tmp_path, tmp_path / "a.h5"))

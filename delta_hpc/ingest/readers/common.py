@@ -61,7 +61,10 @@ def to_arrow(name: str, values: np.ndarray, missing: np.ndarray | None = None) -
         values = values.astype(np.float64)
     values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
     array = pa.array(values, mask=None if missing is None else np.ascontiguousarray(missing))
-    return array.cast(pa.string()) if pa.types.is_binary(array.type) else array
+    try:
+        return array.cast(pa.string()) if pa.types.is_binary(array.type) else array
+    except pa.ArrowInvalid as error:
+        raise InputError(f"the column {name!r} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 @lru_cache(maxsize=16)
