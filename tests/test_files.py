@@ -16,6 +16,7 @@ from support import SKY_SHAPE, ingested, sky_config, sky_rows, write
 
 from delta_hpc import InputError, pipeline
 from delta_hpc.cluster.tasks import Pool
+from delta_hpc.commands.init import propose_config
 from delta_hpc.ingest.build import ingest
 from delta_hpc.ingest.locate import find_files, input_files
 from delta_hpc.ingest.readers import whole
@@ -322,3 +323,16 @@ def test_latin_1_names_are_not_called_damage(tmp_path):
         file.update(sky_rows(id=np.array([f"Boötes {i}".encode("latin-1") for i in range(40)])))
     with pytest.raises(InputError, match="'id' is not UTF-8"):
         ingested(sky_config(tmp_path, tmp_path / "a.h5"))
+
+
+def test_later_parts_without_names_are_not_skipped(folder, tmp_path):
+    lines = write_csv(tmp_path / "whole.csv", ROWS).read_text().splitlines(keepends=True)
+    (folder / "part.0000").write_text("".join(lines[:100]))
+    (folder / "timings").write_text("1 2.5\n2 2.7\n")
+    assert ingested(sky_config(tmp_path, folder))[1]["galaxies"] == 99
+    (folder / "part.0001").write_text("".join(lines[100:]))
+    message = r"part\.0001 has rows of 6 fields.*`cat`"
+    with pytest.raises(InputError, match=message):
+        ingested(sky_config(tmp_path, folder))
+    with pytest.raises(InputError, match=message):
+        propose_config([str(folder)])

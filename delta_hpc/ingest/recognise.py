@@ -212,4 +212,7 @@ def recognise(found: Found, forced: list[str]) -> list[Layout]:
             continue  # notes or logs that lie among the tables
         key = layout.preset["title"] if layout.is_known else str(list(layout.column_units))
         layouts.setdefault(key, Layout([], layout.tables, layout.preset)).files += paths
+    others = found.unsure.difference(*(layout.files for layout in layouts.values()))
+    for layout in layouts.values():
+        readers.refuse_unnamed_parts(others, layout.files[0], _LIKELY)
     return list(layouts.values())

@@ -159,6 +159,8 @@ def plan_scan(
     files = [path for path in found.tables if path not in others]
     if not files:  # then their errors say more than a count of skipped files would
         files, others = found.tables, set()
+    if others:
+        readers.refuse_unnamed_parts(others, files[0], request.columns)
     plans = [readers.plan(path, request) for path in files]
     pieces = [piece for plan in plans for piece in plan]
     if sum(piece.expected_rows for piece in pieces) > MAX_ROWS_READ:

@@ -13,7 +13,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ from delta_hpc.ingest.locate import cds_readme
 from delta_hpc.ingest.readers import whole
 from delta_hpc.ingest.readers.common import Block, Description, NotATable, Request, Span
 from delta_hpc.ingest.readers.names import count_found
+from delta_hpc.ingest.readers.text_header import unnamed_fields
 
 _PACKED_ROW_BYTES = 20  # a guess, for sharing out the work
 _READERS = {b"SIMPLE  =": "fits", b"PAR1": "parquet", b"\x89HDF": "hdf5"}
@@ -160,6 +161,22 @@ def has_most_columns(path: Path, request: Request) -> bool:
         return False
     found = [count_found(request.columns, tuple(columns)) for columns in tables.values()]
     return max(found, default=0) > len(request.columns) / 2
+
+
+def refuse_unnamed_parts(others: Iterable[Path], table: Path, likely: tuple[str, ...]) -> None:
+    """Files with the rows of `table` but no names are its other parts, and must not be skipped."""
+    for path in sorted(others):
+        with _blaming(path), _unpacked(path, None) as plain:
+            fields = unnamed_fields(plain) if plain.is_file() else 0
+        if not fields:
+            continue
+        for columns in describe(table, likely).values():
+            if fields in (len(columns), len([name for name in columns if name])):
+                raise InputError(
+                    f"{path} has rows of {fields} fields, as {table.name} does, but no line of "
+                    "column names. If they are parts of one catalog, join them with `cat`; "
+                    "otherwise name the catalog's files, and not their folder."
+                )
 
 
 def plan(path: Path, request: Request) -> list[Piece]:

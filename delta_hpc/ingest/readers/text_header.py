@@ -174,6 +174,18 @@ def _with_units(path: Path, header: Header) -> Header:
     return header
 
 
+def unnamed_fields(path: Path) -> int:
+    """The number of fields, if the file begins with a row and not with names; otherwise 0."""
+    try:
+        first = next(_lines(path), None)
+    except InputError:
+        return 0
+    if first is None or first.is_comment:
+        return 0
+    fields = split(first.text, _delimiters(first.text)[0])
+    return len(fields) if looks_like_row(fields) else 0
+
+
 def find_header(path: Path, wanted: tuple[str, ...]) -> Header | None:
     """The line that names most of the `wanted` columns. None if the file has no rows or names."""
     best, most = None, -1
