@@ -336,3 +336,11 @@ def test_later_parts_without_names_are_not_skipped(folder, tmp_path):
         ingested(sky_config(tmp_path, folder))
     with pytest.raises(InputError, match=message):
         propose_config([str(folder)])
+
+
+def test_joined_files_whose_columns_differ_in_order_are_refused(tmp_path):
+    with (path := tmp_path / "a.txt").open("w") as file:
+        ROWS[:100].write(file, format="ascii.commented_header")
+        ROWS[100:]["id", "ra", "dec", "z", "e2", "e1"].write(file, format="ascii.commented_header")
+    with pytest.raises(InputError, match="again, in another order"):
+        ingested(sky_config(tmp_path, path))

@@ -77,6 +77,11 @@ def _without_comments(text: bytes, header: Header) -> tuple[bytes, int]:
         if found[1]:
             line = found[1].decode(errors="replace")
             readings = [split(line, header.delimiter), split(line.lstrip("#"), header.delimiter)]
+            if readings[1] != header.names and sorted(readings[1]) == sorted(header.names):
+                raise InputError(
+                    f"the line {line[:80]!r} names the columns again, in another order. If files "
+                    "were joined, give them separately."
+                )
             if any(len(row) == len(header.names) and looks_like_row(row) for row in readings):
                 commented_rows += 1
         return b""
