@@ -344,3 +344,12 @@ def test_joined_files_whose_columns_differ_in_order_are_refused(tmp_path):
         ROWS[100:]["id", "ra", "dec", "z", "e2", "e1"].write(file, format="ascii.commented_header")
     with pytest.raises(InputError, match="again, in another order"):
         ingested(sky_config(tmp_path, path))
+
+
+def test_an_array_of_records_may_list_its_units(tmp_path):
+    rows = Table(dict(ROWS) | {name: np.radians(ROWS[name]) for name in ("ra", "dec")})
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["galaxies"] = rows.as_array()
+        file["galaxies"].attrs["units"] = ["", "rad", "rad", "", "", ""]
+    arrays, _ = ingested(sky_config(tmp_path, tmp_path / "a.h5"))
+    np.testing.assert_allclose(arrays["coordinates"][:, 0], ROWS["ra"])

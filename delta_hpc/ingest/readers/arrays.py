@@ -90,14 +90,16 @@ def _attributes(array: Any) -> dict[str, np.ndarray]:
 
 
 def _unit(root: Any, column: _Column, attributes: dict[str, np.ndarray]) -> str:
+    fields: tuple[str | None, ...] = (None,)
     if column.field:
         header = root.get(column.array + _ASTROPY_HEADER)
-        return "" if header is None else astropy_units(b"\n".join(header[:])).get(column.field, "")
+        if header is not None:
+            return astropy_units(b"\n".join(header[:])).get(column.field, "")
+        fields = root[column.array].dtype.names
     for key, texts in attributes.items():
-        if key.lower() in _UNIT_KEYS and len(texts) == 1:
-            return (
-                texts[0].decode(errors="replace") if isinstance(texts[0], bytes) else str(texts[0])
-            )
+        if key.lower() in _UNIT_KEYS and len(texts) == len(fields):  # one for each field
+            text = texts[fields.index(column.field)]
+            return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
     return ""
 
 
