@@ -203,3 +203,10 @@ def test_a_period_in_the_files_mpc_is_not_taken_for_mpc_over_h(tmp_path):
 )
 def test_a_unit_may_name_its_frame_or_the_expansion_factor(spelling, plain):
     assert units.parse(spelling) == units.parse(plain)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_cut_in_half_precision_prints_no_warning(tmp_path):
+    rows = sky_rows(m=np.array([20, np.inf] * 20, "f2"))
+    config = sky_config(tmp_path, write(tmp_path / "a.parquet", rows), where=["m > 18"])
+    assert ingested(config)[1]["galaxies"] == 20

@@ -49,7 +49,8 @@ def is_sentinel(values: np.ndarray) -> np.ndarray:
 
 def is_number(values: np.ndarray) -> np.ndarray:
     """False for NaN, infinities and the 1e20 or 3e38 that stand for them."""
-    return np.abs(values) < HUGE
+    with np.errstate(over="ignore"):  # in half precision, HUGE is infinite
+        return np.abs(values) < HUGE
 
 
 def as_nan(values: np.ndarray) -> np.ndarray:
