@@ -10,6 +10,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 import zarr
+from astropy.coordinates import SkyCoord
 from astropy.io import fits
 from astropy.table import Table
 from support import SKY_SHAPE, ingested, sky_config, sky_rows, write
@@ -353,3 +354,10 @@ def test_an_array_of_records_may_list_its_units(tmp_path):
         file["galaxies"].attrs["units"] = ["", "rad", "rad", "", "", ""]
     arrays, _ = ingested(sky_config(tmp_path, tmp_path / "a.h5"))
     np.testing.assert_allclose(arrays["coordinates"][:, 0], ROWS["ra"])
+
+
+def test_init_finds_the_columns_of_a_saved_sky_coord(tmp_path):
+    rows = ROWS["z", "e1", "e2"]
+    rows["coord"] = SkyCoord(ROWS["ra"], ROWS["dec"], unit="deg")
+    rows.write(path := tmp_path / "a.ecsv")
+    assert "ra: coord.ra\n    dec: coord.dec" in propose_config([str(path)])
