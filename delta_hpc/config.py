@@ -1,7 +1,9 @@
 """The one schema behind YAML files, command-line overrides and Python."""
 
 import glob
+import math
 import re
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -24,6 +26,9 @@ MAX_NEIGHBOURS = 256
 MAX_PROPERTIES = 64
 MAX_CLASSES = 32
 MAX_FOLDS = 32
+REQUIRED = "REQUIRED"  # what `init` writes where only the user can know the value
+MAX_TRACER_CATALOGS = 32
+MAX_BINS = 256  # after they are crossed with each other and with the groups
 
 
 def _listed(value: Any) -> Any:
@@ -38,6 +43,29 @@ def _texts(values: Any) -> Any:
     return _listed(values)
 
 
+def _filled_in(value: Any) -> Any:
+    if value == REQUIRED or (isinstance(value, list) and REQUIRED in value):
+        raise ValueError(f"it still says {REQUIRED}. The comment beside it says what to give")
+    return value
+
+
+def _number_if_it_is_one(value: Any) -> Any:
+    """A YAML file hands over 0.9 as text wherever the name of a column may stand."""
+    if isinstance(value, bool):
+        raise ValueError("give a column or a number")
+    if isinstance(value, str) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value):
+        value = float(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("give a column or a finite number")
+    return _filled_in(value)
+
+
+def _increasing(edges: list[float]) -> list[float]:
+    if len(edges) < 2 or any(low >= high for low, high in pairwise(edges)):
+        raise ValueError(f"give two or more edges that increase; found {edges}")
+    return edges
+
+
 def absolute_pattern(pattern: str, base: Path) -> str:
     """`pattern` below `base`. The name of a file that exists is never read as a pattern."""
     path = Path(pattern).expanduser()
@@ -50,6 +78,8 @@ Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1, strict=True)]
 Positive = Annotated[float, Field(gt=0)]
 Texts = Annotated[list[str], BeforeValidator(_texts)]
+ColumnOrNumber = Annotated[float | str, BeforeValidator(_number_if_it_is_one)]
+Edges = Annotated[list[float], AfterValidator(_increasing)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 Patterns = Annotated[
     Texts,
@@ -149,6 +179,66 @@ class Position(Section):
         return [c for c in (self.ra, self.dec, self.redshift, self.x, self.y, self.z) if c]
 
 
+class BiasTable(Section):
+    by: str
+    """For a response of 1 + m, with m from a table: the column that picks the entry."""
+    edges: Annotated[Edges, Field(max_length=MAX_BINS)]
+    """The edges of the entries in that column. A galaxy outside them has no shape."""
+    m: list[float]
+    """The multiplicative bias of each entry."""
+    subtract_mean: bool = False
+    """Take the weighted mean of e over all of an entry's rows for its additive bias."""
+
+    @model_validator(mode="after")
+    def _an_m_for_each_entry(self) -> Self:
+        if len(self.m) != len(self.edges) - 1:
+            raise ValueError(f"{len(self.edges)} edges need {len(self.edges) - 1} values of m")
+        return self
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.by]
+
+
+class HscSelection(Section):
+    resolution: str
+    """For the biases of HSC Y3's cuts: the column of resolution factors."""
+    aperture_mag: str
+    """Column of aperture magnitudes."""
+    psf_moments: Annotated[list[str], Field(min_length=3, max_length=3)]
+    """The columns of the PSF's second moments 11, 22 and 12."""
+
+
+class HscResponse(Section):
+    rms_e: str
+    """For [HSC's calibration](surveys.md#calibration): the column of intrinsic rms distortions."""
+    m: str
+    """There, the column of multiplicative biases."""
+    selection: HscSelection | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        cuts = self.selection
+        more = [cuts.resolution, cuts.aperture_mag, *cuts.psf_moments] if cuts else []
+        return [self.rms_e, self.m, *more]
+
+
+def _kind_of_response(value: Any) -> str:
+    if isinstance(value, Section):
+        return type(value).__name__
+    if isinstance(value, dict):
+        return "BiasTable" if {"by", "edges"} & set(value) else "HscResponse"
+    return "str"
+
+
+Response = Annotated[
+    Annotated[ColumnOrNumber, Tag("str")]
+    | Annotated[BiasTable, Tag("BiasTable")]
+    | Annotated[HscResponse, Tag("HscResponse")],
+    Discriminator(_kind_of_response),
+]
+
+
 class Shape(Section):
     e1: str | None = None
     """Column of first ellipticity components."""
@@ -167,8 +257,15 @@ class Shape(Section):
     weight: str | None = None
     """Column of shape weights."""
     kind: Literal["shear", "distortion"] | None = None
-    """Whether |e| is (a - b)/(a + b) or (a² - b²)/(a² + b²). Cleaned shapes need it.
+    """Whether |e| is (a - b)/(a + b) or (a² - b²)/(a² + b²). R_e needs it, or `response`.
     With `axis_ratio` it is `shear` unless given."""
+    response: Response | None = None
+    """How much e changes for a unit of shear: a column, a number, or one of the two forms below.
+    Shapes are divided by its weighted mean in their bin."""
+    c1: ColumnOrNumber | None = None
+    """The additive bias of `e1`, in the same frame: a column or a number. It is subtracted."""
+    c2: ColumnOrNumber | None = None
+    """The additive bias of `e2`."""
 
     @model_validator(mode="after")
     def _one_way_to_give_it(self) -> Self:
@@ -182,6 +279,22 @@ class Shape(Section):
             raise ValueError("kind describes |e|; remove it where there is only an angle or axis")
         return self
 
+    @model_validator(mode="after")
+    def _calibration_suits_it(self) -> Self:
+        if self.angles_only and self.response is not None:
+            raise ValueError("response scales |e|; remove it where there is only an angle or axis")
+        if self.given("c1", "c2") and self.given("c1", "c2", "e1") != {"c1", "c2", "e1"}:
+            raise ValueError("give c1 and c2 together, and only with e1 and e2")
+        if (
+            isinstance(self.response, BiasTable)
+            and self.response.subtract_mean
+            and self.given("c1")
+        ):
+            raise ValueError("give c1 and c2, or response.subtract_mean, not both")
+        if isinstance(self.response, HscResponse) and self.kind != "distortion":
+            raise ValueError("a response from rms_e is for distortions: give kind: distortion")
+        return self
+
     @property
     def angles_only(self) -> bool:
         """Whether it gives only a direction, and no size of the ellipticity."""
@@ -191,6 +304,13 @@ class Shape(Section):
     def columns(self) -> list[str]:
         named = self.e1, self.e2, self.angle, self.axis_ratio, *(self.axis or []), self.weight
         return [column for column in named if column]
+
+    @property
+    def calibration_columns(self) -> list[str]:
+        columns = [each for each in (self.response, self.c1, self.c2) if isinstance(each, str)]
+        if isinstance(self.response, BiasTable | HscResponse):
+            columns += self.response.columns
+        return columns
 
 
 class Colour(Section):
@@ -242,13 +362,23 @@ class Duplicates(Section):
         return self
 
 
-class Source(Section):
+class Files(Section):
     files: Patterns
     """Files, glob patterns or folders, in any of the [formats](files.md)."""
     table: str | None = None
     """The FITS extension (name or number) or HDF5 path, where several hold the columns."""
-    where: Annotated[Texts, Field(max_length=256)] = []
+    where: Annotated[Texts, Field(max_length=256), AfterValidator(_filled_in)] = []
     """Cuts that a row must pass, such as `ZWARN == 0`, `TYPE in [EXP, DEV]` or `MASK & 6 == 0`."""
+
+
+class Randoms(Files):
+    position: Position | None = None
+    """It has the keys of `catalog.position`. Without it: the same as its galaxies'."""
+    weight: str | None = None
+    """Column of the randoms' weights."""
+
+
+class Source(Files):
     properties: Annotated[
         list[Property], BeforeValidator(_listed), Field(max_length=MAX_PROPERTIES)
     ] = []
@@ -259,24 +389,36 @@ class Source(Section):
         return [each if isinstance(each, str) else each.name for each in self.properties]
 
 
-class Catalog(Source):
+class Tracers(Source):
     id: str | None = None
     """Column of IDs. Without it: the row number, over the files in sorted order."""
     position: Position
+    weight: str | None = None
+    """Column of weights as a neighbour, such as DESI's `WEIGHT`. It is not the shape's weight."""
+    randoms: Randoms | None = None
+    """Points that follow this catalog's selection, and nothing else: see [a real sky](sky.md)."""
+    duplicates: Duplicates | None = None
+    """Without it, an ID on two rows is an error, and so is a position that over 1% repeat."""
+
+
+class Catalog(Tracers):
     shape: Shape | None = None
     truth: Shape | None = None
     """Noise-free orientations, for mocks. It has the keys of `shape`."""
     groups: str | None = None
-    """A column with a few values. Each value is scored apart."""
-    duplicates: Duplicates | None = None
-    """Without it, an ID on two rows is an error, and so is a position that over 1% repeat."""
+    """A column with a few values. Each value is scored apart, and has its own
+    [amplitude](sky.md#amplitudes)."""
+    magnification_slope: Annotated[float, Field(ge=-1, le=5)] | None = None
+    """s = dlog10 N / dm of the tracers at their magnitude limit, from -1 to 5. It is never
+    guessed: without it a run gives no lensing response."""
 
 
 class Shapes(Source):
     position: SkyPosition | None = None
     """Match by position."""
     id: str | None = None
-    """Instead of `position`: match this column to `catalog.id`."""
+    """Column of IDs, which the predictions give as `shape_id`. Without `position`, it is matched
+    to `catalog.id`."""
     shape: Shape
     """It has the keys of `catalog.shape`."""
     match_arcsec: Annotated[float, Field(gt=0, le=60)] = 1.0
@@ -284,9 +426,13 @@ class Shapes(Source):
 
     @model_validator(mode="after")
     def _one_way_to_match(self) -> Self:
-        if len(self.given("position", "id")) != 1:
+        if not self.given("position", "id"):
             raise ValueError("give either position, to match on the sky, or id, to match by ID")
         return self
+
+    @property
+    def matched_by_id(self) -> bool:
+        return self.position is None
 
 
 class FlatCosmology(Section):
@@ -423,6 +569,16 @@ def _check_shape_suits_position(key: str, shape: Shape, position: Position) -> N
             )
 
 
+def _check_same_space(key: str, position: Position, own: Position) -> None:
+    """`own` is the catalog's. The others take its period and its line of sight."""
+    if position.sky != own.sky:
+        raise ValueError(f"{key}.position and catalog.position must both be on the sky, or a box")
+    if position.line_of_sight not in ("z", own.line_of_sight):
+        raise ValueError(f"{key}.position.line_of_sight is not the catalog's; leave it out")
+    if position.periodic and not own.periodic:
+        raise ValueError(f"{key}.position is periodic, but catalog.position is not")
+
+
 class Config(Section):
     """Everything about a run. `load_config` reads one from a file.
 
@@ -436,6 +592,15 @@ class Config(Section):
     catalog: Catalog
     shapes: Shapes | None = None
     """A second survey that has the shapes, instead of `catalog.shape`."""
+    tracers: Annotated[
+        list[Tracers], BeforeValidator(_listed), Field(max_length=MAX_TRACER_CATALOGS)
+    ] = []
+    """More catalogs, whose galaxies are only neighbours. Each has these keys of `catalog`:
+    `files`, `table`, `where`, `properties`, `id`, `position`, `weight`, `randoms` and
+    `duplicates`."""
+    bins: dict[str, Edges] = Field(default_factory=dict)
+    """Edges of `redshift`, or of any column or property: `{redshift: [0.1, 0.4, 0.7]}`. Each bin
+    is scored apart. Crossed with each other and with the groups, they may be 256 at most."""
     cosmology: str | FlatCosmology = "desi"
     """`desi`, the name of an astropy cosmology, or `{omega_m: 0.3}`."""
     graph: Graph = Field(default_factory=Graph)
@@ -447,7 +612,7 @@ class Config(Section):
     slurm: Slurm = Field(default_factory=Slurm)
 
     @field_validator(
-        "graph", "model", "train", "predict", "explain", "compute", "slurm", mode="before"
+        "bins", "graph", "model", "train", "predict", "explain", "compute", "slurm", mode="before"
     )
     @classmethod
     def _null_is_empty(cls, section: Any) -> Any:
@@ -463,6 +628,17 @@ class Config(Section):
         """Their names. One that holds classes becomes several of the model's inputs."""
         return self.catalog.property_names + (self.shapes.property_names if self.shapes else [])
 
+    @property
+    def galaxy_catalogs(self) -> dict[str, Tracers]:
+        """The catalog and then the tracers, by their keys."""
+        others = {f"tracers.{number}": each for number, each in enumerate(self.tracers)}
+        return {"catalog": self.catalog, **others}
+
+    @property
+    def bin_count(self) -> int:
+        """Of the crossing of `bins`."""
+        return math.prod(len(edges) - 1 for edges in self.bins.values())
+
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:
         catalog, shapes = self.catalog, self.shapes
@@ -475,7 +651,7 @@ class Config(Section):
             )
         if shapes and shapes.position and not catalog.position.sky:
             raise ValueError("shapes.position needs a catalog on the sky; match a box by shapes.id")
-        if shapes and shapes.id and not catalog.id:
+        if shapes and shapes.matched_by_id and not catalog.id:
             raise ValueError("shapes.id needs catalog.id")
         own = "shapes.shape" if shapes else "catalog.shape"
         for key, shape in (own, self.shape), ("catalog.truth", catalog.truth):
@@ -483,6 +659,26 @@ class Config(Section):
                 _check_shape_suits_position(key, shape, catalog.position)
         if len(set(self.properties)) < len(self.properties):
             raise ValueError(f"properties names a column twice: {self.properties}")
+        if catalog.truth and catalog.truth.given("response", "c1", "c2"):
+            raise ValueError("catalog.truth is free of bias, and takes no response, c1 or c2")
+        if self.bin_count > MAX_BINS:
+            raise ValueError(f"bins: their crossing has {self.bin_count}; the limit is {MAX_BINS}")
+        return self
+
+    @model_validator(mode="after")
+    def _tracers_suit_the_catalog(self) -> Self:
+        own = self.catalog.position
+        for key, each in self.galaxy_catalogs.items():
+            _check_same_space(key, each.position, own)
+            if each.randoms and each.randoms.position:
+                _check_same_space(f"{key}.randoms", each.randoms.position, own)
+            if not own.sky and bool(each.randoms) != bool(self.catalog.randoms):
+                raise ValueError(f"in a box, give randoms to both catalog and {key}, or to neither")
+            if unknown := [name for name in each.property_names if name not in self.properties]:
+                raise ValueError(
+                    f"{key}.properties has {unknown[0]!r}, which is not among the catalog's. "
+                    "Tracers can only give their own values of those"
+                )
         return self
 
     @model_validator(mode="after")

@@ -76,6 +76,8 @@ def _resolved(value: Any, annotation: Any) -> Any:
         return [_resolved(item, annotation) for item in value]
     if isinstance(value, dict):
         sections = sections_within(annotation)
+        # Of sections that share a key, the one with most of the given keys has the last word.
+        sections.sort(key=lambda section: len(set(section.model_fields) & set(value)))
         fields = {k: f.annotation for section in sections for k, f in section.model_fields.items()}
         return {str(key): _resolved(item, fields.get(key)) for key, item in value.items()}
     return value
@@ -105,11 +107,24 @@ def _anchor_paths(values: dict[str, Any], base: Path) -> None:
     for holder, key in (values, "output"), (values.get("predict"), "model"):
         if isinstance(holder, dict) and isinstance(holder.get(key), str):
             holder[key] = base / Path(str(holder[key])).expanduser()
-    for source in values.get("catalog"), values.get("shapes"):
+    tracers = values.get("tracers")
+    sources = [values.get("catalog"), *(tracers if isinstance(tracers, list) else [])]
+    sources += [source.get("randoms") for source in sources if isinstance(source, dict)]
+    for source in *sources, values.get("shapes"):
         files = source.get("files") if isinstance(source, dict) else None
         files = [files] if isinstance(files, str) else files
         if source and isinstance(files, list) and all(isinstance(name, str) for name in files):
             source["files"] = [absolute_pattern(name, base) for name in files]
+
+
+def _entry_of_tracers(values: dict[str, Any], number: str) -> dict[str, Any]:
+    """A copy that takes the entry's place, since a YAML alias may share it with the catalog."""
+    tracers = values.get("tracers")
+    entries = dict(enumerate(tracers)) if isinstance(tracers, list) else {}
+    if not number.isdecimal() or not isinstance(entries.get(int(number)), dict):
+        raise InputError(f"tracers.{number}: the config has no such entry. They count from 0.")
+    entry = values["tracers"][int(number)] = dict(entries[int(number)])
+    return entry
 
 
 def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
@@ -119,6 +134,9 @@ def apply_overrides(values: dict[str, Any], overrides: Iterable[str]) -> dict[st
             raise InputError(f"{override!r} is not an override. Write KEY=VALUE: train.seed=3.")
         *sections, last = key.split(".")
         holder = values
+        if len(sections) > 1 and sections[0] == "tracers":
+            holder = _entry_of_tracers(values, sections[1])
+            sections = sections[2:]
         for section in sections:
             inner = holder.get(section)
             holder[section] = dict(inner) if isinstance(inner, dict) else {}
@@ -135,7 +153,9 @@ def _locate(schema: type[BaseModel], location: tuple[Any, ...]) -> tuple[str, li
     for step in location:
         if labelled := [section for section in sections if section.__name__ == step]:
             sections = labelled
-        elif sections and step != "str":
+        elif keys == ["bins"]:
+            keys.append(str(step))
+        elif sections and step not in ("str", "float"):
             keys.append(str(step))
             if isinstance(step, str):  # and not the number of an entry in a list
                 known = list(sections[0].model_fields)

@@ -86,7 +86,7 @@ def constants_in(path: Path) -> dict[str, Constant]:
 def constants_of(*places: str) -> dict[str, Any]:
     """The marked constants of some files or folders of this package.
 
-    >>> constants_of("graph/wide.py")["KNOTS"][-1]
+    >>> constants_of("graph/shells.py")["KNOTS"][-1]
     40
     """
     found: dict[str, Any] = {}

@@ -17,9 +17,11 @@ from delta_hpc import Config, pipeline
 from delta_hpc.checksums import checksum
 from delta_hpc.config_file import dump_config
 from delta_hpc.data.columns import in_memory
+from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.scene import Scene
 from delta_hpc.graph.search import find_neighbours
-from delta_hpc.graph.wide import KNOTS, SHELLS, wide_quadrupoles
+from delta_hpc.graph.selection import wide_quadrupoles
+from delta_hpc.graph.shells import KNOTS, SHELLS
 from delta_hpc.workflow.records import Record
 from delta_hpc.workflow.run import Run
 from delta_hpc.workflow.table import STAGES
@@ -147,7 +149,7 @@ def clumps(n, side, seed=0):
 def scene_of(space, position, k=16, max_distance=40.0, **arrays):
     catalog, rows = in_memory(space, position=position, **arrays), np.arange(len(position))
     table, _ = find_neighbours(catalog, rows, k, max_distance)
-    wide = wide_quadrupoles(catalog, rows, max_distance)
+    wide = wide_quadrupoles(position, catalog, Neighbourhood(k, max_distance, True))
     return Scene.of(catalog, in_memory(space, neighbours=table, wide=wide))
 
 

@@ -8,22 +8,18 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-import treecorr
-from null_cases import box_run, leaked_bias, multiplicative_bias, strip
-from support import clumps, predictions, sky_config, sky_rows, write
+from null_cases import box_run, leaked_bias, strip
+from support import predictions, sky_config, sky_rows, write
 
 from delta_hpc import InputError, pipeline
-from delta_hpc.analysis import correlation, explain, shapley, verdict
+from delta_hpc.analysis import explain, shapley, verdict
 from delta_hpc.analysis.permutation import patches, permutation_test
 from delta_hpc.cluster.ranks import World
 from delta_hpc.config import Explain
-from delta_hpc.data.columns import in_memory
 from delta_hpc.data.subsets import Subset
-from delta_hpc.geometry.space import Space, ra_dec_deg
 from delta_hpc.graph.tiles import cut_tile
 from delta_hpc.mocks.box import make_box
 from delta_hpc.mocks.settings import NO_EFFECTS, Box, Survey
-from delta_hpc.mocks.shapes import Lens
 from delta_hpc.mocks.write import write_mock
 from delta_hpc.models import calibration
 from delta_hpc.predict.ensemble import Ensemble
@@ -104,12 +100,6 @@ def test_an_additive_bias_in_a_strip_is_neither_detected_nor_predicted(tmp_path)
     assert abs(leaked_bias(runs[0][0], runs[1][0], 0.05)) < 0.01
 
 
-@pytest.mark.parametrize("kind", ["shear", "distortion"])
-def test_cleaned_shapes_return_a_known_shear(kind, tmp_path):
-    cleaned, subtracted = multiplicative_bias(tmp_path, make_box(Box(side=200)), kind, **QUICK)
-    assert abs(cleaned) < 0.002 and subtracted < -0.008
-
-
 @pytest.fixture(scope="module")
 def cone(tmp_path_factory):
     from delta_hpc import load_config
@@ -143,70 +133,6 @@ def test_the_frame_check_names_the_frame_that_fits(declared, cone):
         )
 
 
-def test_the_mock_lens_shears_shapes_as_it_shears_positions():
-    lens, rng, sky = Lens(0.02, 0), np.random.default_rng(0), Space(sky=True)
-    axes = sky.axes(rng.normal(size=(2000, 3)))
-    centre, shear = lens.apply(axes)
-    moved = [
-        lens.apply(sky.axes(axes[:, 2] + 1e-4 * axes[:, a]))[0]
-        - lens.apply(sky.axes(axes[:, 2] - 1e-4 * axes[:, a]))[0]
-        for a in (0, 1)
-    ]
-    (nn, ne), (en, ee) = np.einsum("anx,nbx->abn", moved, axes[:, :2]) / 2e-4
-    assert np.abs((nn - ee) / 2 + 0.5j * (ne + en) - shear).max() < 1e-3
-    assert centre.shape == (2000, 3) and shear.real.std() == pytest.approx(0.02, rel=0.1)
-
-
-def test_the_galaxy_shape_correlation_matches_treecorr():
-    rng, position = np.random.default_rng(0), clumps(1500, 80) + np.array([1500, 900, 2000])
-    distance = np.linalg.norm(position, axis=1)
-    position *= (2700 + (distance - distance.mean()) / 10)[:, None] / distance[
-        :, None
-    ]  # thinner than the cut
-    e = rng.normal(size=(2, 1500))
-    count, q1, q2 = correlation.annulus_sums(
-        position, in_memory(Space(sky=True), position=position)
-    ).T
-    ra, dec = ra_dec_deg(position)
-    where = {
-        "ra": ra,
-        "dec": dec,
-        "r": np.linalg.norm(position, axis=1),
-        "ra_units": "deg",
-        "dec_units": "deg",
-    }
-    theirs = treecorr.NGCorrelation(
-        min_sep=correlation.EDGES[0],
-        max_sep=correlation.EDGES[-1],
-        nbins=7,
-        brute=True,
-        num_threads=1,
-    )
-    theirs.process(
-        treecorr.Catalog(**where), treecorr.Catalog(**where, g1=-e[0], g2=-e[1]), metric="Rlens"
-    )
-    np.testing.assert_allclose(count.sum(axis=1), theirs.npairs, rtol=0.01)
-    np.testing.assert_allclose((q1 @ e[0] + q2 @ e[1]) / count.sum(axis=1), -theirs.xi, atol=0.003)
-
-
-def test_the_reported_correlation_is_a_direct_sum_over_pairs(finished, box):
-    found, position = predictions(finished.output), np.stack([box[axis] for axis in "xyz"], axis=1)
-    e, sums = box["e1"] + 1j * box["e2"], np.zeros((3, 7))
-    for i, residual in enumerate(e - found["e1_ia"] - 1j * found["e2_ia"]):
-        d = (position - position[i] + 70) % 140 - 70
-        across = (d[:, 0] + 1j * d[:, 1])[(abs(d[:, 2]) < 20) & d.any(axis=1)]
-        radial = [(shape * np.conj(across) / across).real for shape in (e[i], residual)]
-        sums += [
-            np.histogram(abs(across), correlation.EDGES, weights=w)[0] for w in (None, *radial)
-        ]
-    reported = json.loads((finished.output / "metrics.json").read_text())[
-        "galaxy_shape_correlation"
-    ]
-    np.testing.assert_allclose(
-        [reported["before"], reported["after"]], sums[1:] / sums[0], atol=1e-4
-    )
-
-
 def test_sampled_shapley_values_match_the_exact_ones(box, tmp_path, monkeypatch):
     config, _ = box_run(tmp_path, box, 140, graph={"k": 3}, **QUICK)
     run, rows = Run(config), np.array([10, 2000, 4000])
@@ -220,7 +146,7 @@ def test_sampled_shapley_values_match_the_exact_ones(box, tmp_path, monkeypatch)
             tile = cut_tile(setup.scene, np.array([row, row]))
             tile.neighbours[0, [slot for slot in range(3) if slot not in present]] = -1
             with torch.no_grad():
-                cut, full = ensemble.models[fold](ensemble.prepare(tile)).T
+                cut, full = ensemble.models[fold](ensemble.models[fold].prepare(tile)).T
             return float(cut @ full / full.norm())
 
         exact = np.zeros(3)
@@ -328,7 +254,6 @@ def test_the_report_is_one_small_page_with_its_figures_as_files(explained):
         "permutation",
         "latent_space",
         "cluster",
-        "galaxy_shape",
     }
     assert page.count('src="data:') == page.count("src=") == len(figures) and len(page) < 5e6
     assert "<script" not in page and "<b>" not in page and "&lt;script&gt;" in page

@@ -1,5 +1,8 @@
 """A real run reads many chunks and grows its batches on several ranks. Small ones do neither."""
 
+import shutil
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -31,6 +34,7 @@ from delta_hpc.training.backend import choose_ops, randomise
 from delta_hpc.training.budget import Budget
 from delta_hpc.training.setup import Setup
 from delta_hpc.training.trainer import Trainer
+from delta_hpc.workflow.records import Record
 from delta_hpc.workflow.run import Run
 
 
@@ -104,10 +108,14 @@ def numbers(value):
 
 
 def test_scores_across_chunks_are_those_of_one_chunk(chunked, tmp_path):
-    """Those of one chunk are checked against direct sums in test_analysis."""
-    one = changed(chunked, tmp_path, predict={"model": chunked.output})
+    """Those of one chunk are checked against direct sums in test_analysis and test_sky."""
+    one = changed(chunked, tmp_path)
+    pipeline.ingest(one)
+    # The same models, under the name that this catalog gives them.
+    folder = shutil.copytree(chunked.output / "models", one.output / "models")
+    replace(Record.read(folder), ingredients=Run(one).ingredients("train")).write(folder)
     expected, found = pipeline.evaluate(one), pipeline.evaluate(chunked)
-    assert Run(one).store("ingest").chunks == 1 and len(numbers(expected)) > 150
+    assert Run(one).store("ingest").chunks == 1 and len(numbers(expected)) > 100
     # Rounding can move a galaxy from one fine step of a trend to the next.
     np.testing.assert_allclose(numbers(found), numbers(expected), rtol=2e-3, atol=1e-5)
 

@@ -48,7 +48,7 @@ def test_doctor_passes_here():
     )
 
 
-def test_from_survey_files_to_cleaned_shapes_with_init(call, tmp_path):
+def test_from_survey_files_to_predictions_with_init(call, tmp_path):
     mock = (
         "mock",
         tmp_path / "a b",
@@ -65,7 +65,7 @@ def test_from_survey_files_to_cleaned_shapes_with_init(call, tmp_path):
     assert (
         status == 0
         and "Alignments are detected" in summary
-        and "e1_clean" in summary
+        and "The slope of e on e_ia" in summary
         and "Warning" not in summary
     )
     assert call("status", config, "train.steps=10")[1].count(" done ") == 6

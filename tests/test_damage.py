@@ -39,6 +39,8 @@ def test_a_flipped_bit_is_found_in_every_stored_file(small):
             if not found:  # a store's chunks are checked as they are read
                 store = run.store(stage.name)
                 whole(store), store.bounds, store.census
+                for randoms in run.randoms(), run.randoms(spare=True):
+                    whole(randoms), randoms.bounds
         except InputError as error:
             found = "damaged" in str(error)
         assert found, path

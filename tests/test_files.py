@@ -151,7 +151,7 @@ def test_two_copies_are_refused_unless_the_config_says_what_to_keep(with_ids, fo
         assert summary["dropped"] == {"repeated position": 50}
         assert (arrays["e"][:, 0] == 0.25).sum() == copies
     config.catalog.duplicates = {"keep": "all"}
-    assert "galaxies at the position of another: 50" in data_lines(ingested(config)[1])[-1]
+    assert "Also (galaxies at the position of another: 50)." in data_lines(ingested(config)[1])
 
 
 def test_a_few_galaxies_may_share_a_position(tmp_path):

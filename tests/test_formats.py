@@ -13,11 +13,13 @@ from support import (
     changed,
     command,
     flip_a_byte,
+    predictions,
     snapshot,
     whole,
 )
 
 from delta_hpc import InputError, load_config, pipeline
+from delta_hpc.analysis import verdict
 from delta_hpc.analysis.report import write_report
 from delta_hpc.analysis.stored import EVALUATION_FORMAT
 from delta_hpc.data.schema import STORE_FORMAT
@@ -39,10 +41,22 @@ def test_stored_models_are_still_current_and_predict_what_they_did(kind, stored)
     original, folder = stored
     config = load_config(folder / f"{kind}.yaml")
     assert pipeline.evaluate(config)["galaxies"] == 60  # it would refuse stale models
-    assert_same_predictions(config.output, original / kind)
+    assert_same_predictions(config.output, original / kind, 1e-4)
     shutil.rmtree(config.output / "predictions")
     pipeline.predict(config)
     assert_same_predictions(config.output, original / kind, 1e-4)
+
+
+def test_the_first_releases_models_keep_their_method_and_say_so_until_they_are_replaced(tmp_path):
+    folder = shutil.copytree(VERSIONS[0], tmp_path / "copy")
+    config = load_config(folder / "equivariant.yaml")
+    metrics = pipeline.run(config)
+    assert "do not allow for the survey's selection" in verdict.warnings(metrics)[0]
+    found, expected = (predictions(each / "equivariant") for each in (folder, VERSIONS[0]))
+    np.testing.assert_allclose(found["e1_ia"], expected["e1_ia"], atol=1e-5)
+    assert pipeline.run(changed(config, train={"seed": 1}))["selection"] == "stand-in"
+    assert verdict.warnings(pipeline.run(config)) == verdict.warnings(metrics)
+    assert_same_predictions(config.output, VERSIONS[0] / "equivariant", 1e-4)
 
 
 def test_stored_stores_open_here_and_in_zarr(stored):

@@ -10,12 +10,14 @@ from delta_hpc.data.columns import in_memory
 from delta_hpc.geometry.space import Space, unit_vectors
 from delta_hpc.graph import nearby, wide
 from delta_hpc.graph.candidates import FaissFinder, TreeFinder
-from delta_hpc.graph.direct import DirectGraph
+from delta_hpc.graph.direct import Candidates, DirectGraph
 from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.search import find_neighbours
+from delta_hpc.graph.selection import wide_quadrupoles
 from delta_hpc.workflow.run import Run
 
 GPU = 0 if torch.cuda.is_available() else None
+SPHERES = Neighbourhood(16, 40.0, True)
 
 
 def brute_force(position, k, max_distance=None, period=0.0):
@@ -154,7 +156,7 @@ def test_wide_quadrupoles_equal_a_direct_sum(sky, period):
     position = clumps(500, 90) + sky * np.array([3700, -45, 500])
     catalog = in_memory(Space(sky, period), 64, position=position)
     found = np.concatenate(
-        [wide.wide_quadrupoles(catalog, r, 40) for r in np.split(np.arange(500), 4)]
+        [wide_quadrupoles(some, catalog, SPHERES) for some in np.split(position, 4)]
     )
     np.testing.assert_allclose(
         found, direct_quadrupoles(position, period, sky), atol=1e-4, rtol=1e-5
@@ -163,7 +165,7 @@ def test_wide_quadrupoles_equal_a_direct_sum(sky, period):
 
 def test_no_shell_reaches_past_max_distance():
     catalog = in_memory(Space(False), position=clumps(200, 40))
-    found = wide.wide_quadrupoles(catalog, np.arange(200), 10)
+    found = wide_quadrupoles(clumps(200, 40), catalog, Neighbourhood(16, 10.0, True))
     assert found[:, 0, :3].any(axis=0).all() and not found[:, :, 3:].any()
 
 
@@ -174,17 +176,19 @@ def test_a_pile_up_is_searched_in_linear_work():
     assert table[0].tolist() == [1, 2, 3, 4] and (table[4:] == [0, 1, 2, 3]).all()
     [(_, pairs)] = wide.cell_pairs(position, catalog, 40)
     assert len(pairs.tracers) <= wide.MOST_PER_CELL
-    assert wide.wide_quadrupoles(catalog, rows[-1:], 40)[0, 1].sum() == pytest.approx(
+    assert wide_quadrupoles(position[-1:], catalog, SPHERES)[0, 1].sum() == pytest.approx(
         60_000, rel=1e-3
     )
 
 
-def test_a_sheared_graph_is_the_graph_of_sheared_positions():
-    position, rows, (g1, g2) = clumps(600, 70), np.arange(600), (0.03, -0.04)
-    graph = DirectGraph(
-        in_memory(Space(False), position=position), Neighbourhood(8, 20.0, True), (g1, g2)
-    )
-    sheared = position @ np.array([[1 + g1, g2, 0], [g2, 1 - g1, 0], [0, 0, 1]])
-    assert (graph.take("neighbours", rows) == brute_force(sheared, 8, 20)).all(axis=1).mean() > 0.99
-    expected = direct_quadrupoles(sheared, 0, False)[:, :, :5]
-    np.testing.assert_allclose(graph.take("wide", rows)[:, :, :5], expected, atol=1e-3)
+def test_a_direct_graph_is_that_of_the_moved_positions_without_the_hidden_rows():
+    position, rows = clumps(600, 70), np.arange(600)
+    sheared = position @ np.array([[1.03, -0.04, 0], [-0.04, 0.97, 0], [0, 0, 1]])
+    catalog, seen = (in_memory(Space(False), position=each) for each in (position, sheared))
+    candidates = Candidates(catalog, Neighbourhood(8, 20.0, True))
+    found = DirectGraph(candidates, seen).take("neighbours", rows)
+    assert (found == brute_force(sheared, 8, 20)).all(axis=1).mean() > 0.99
+    kept = rows[rows % 5 != 0]
+    found = DirectGraph(candidates, hidden=lambda rows: rows % 5 == 0).take("neighbours", kept)
+    expected = brute_force(position[kept], 8, 20)
+    np.testing.assert_array_equal(found, np.where(expected >= 0, kept[expected], -1))

@@ -10,7 +10,10 @@ from support import SHARED, ingested, needs_shared, sky_rows, write
 
 from delta_hpc import InputError, load_config, pipeline
 from delta_hpc.commands.init import propose_config
+from delta_hpc.ingest.locate import find_files
 from delta_hpc.ingest.presets import presets
+from delta_hpc.mocks.settings import Survey
+from delta_hpc.mocks.write import write_mock
 
 # A galaxy whose major axis lies 30 degrees east of north, with (a - b) / (a + b) = 0.2, as each
 # survey would write it. The numbers follow from what +e1 and +e2 mean there.
@@ -60,12 +63,17 @@ SURVEYS = {
         "RA DEC SHAPEDEV_E1 SHAPEDEV_E2 TYPE SHAPEEXP_E1 BRICKID", *PLACE, *TRACTOR, "DEV"
     ),
     "des": columns("ra dec e_1 e_2 weight R11 R22", *PLACE, *TREECORR),
-    "kids": columns("ALPHA_J2000 DELTA_J2000 e1 e2 weight Z_B", *PLACE, *TREECORR),
+    "kids-1000": columns("ALPHA_J2000 DELTA_J2000 e1 e2 weight Z_B", *PLACE, *TREECORR),
+    "kids-legacy": columns("RAJ2000 DECJ2000 e1 e2 weight TOMOBIN", *PLACE, *TREECORR),
+    "kids-other": columns("RAJ2000 DECJ2000 e1 e2 weight Z_B", *PLACE, *TREECORR),
     "hsc": columns(
-        "i_ra i_dec i_hsmshaperegauss_e1 i_hsmshaperegauss_e2 i_hsmshaperegauss_derived_weight",
+        "i_ra i_dec i_hsmshaperegauss_e1 i_hsmshaperegauss_e2 i_hsmshaperegauss_derived_weight "
+        "b_mode_mask",
         *(*PLACE, *HSC),
     ),
 }
+# Frames are tested here, and the surveys' calibrations in test_calibration.py.
+UNCALIBRATED = [f"shapes.shape.{key}=null" for key in ("response", "c1", "c2")]
 
 
 def proposed(folder, *paths, overrides=()):
@@ -85,7 +93,10 @@ def test_each_preset_reads_a_galaxy_at_its_true_position_angle(name, tmp_path):
     if name != "desi-redshifts":
         partner = LEGACY if name.startswith("desi") else CLUSTERING
         files.append(write(tmp_path / "partner.parquet", partner))
-    config, text = proposed(tmp_path, *files)
+    overrides = UNCALIBRATED if name.split("-")[0] in ("des", "kids", "hsc") else []
+    if name == "des":
+        overrides = [*overrides, "shapes.where=[]"]
+    config, text = proposed(tmp_path, *files, overrides=overrides)
     arrays, summary = ingested(config)
     assert presets()[name]["title"] + "\n" in text and summary["with_shape"] == 40
     e1, e2 = arrays["e"].T  # the store's angles run from north through east
@@ -204,3 +215,60 @@ def test_init_on_a_hats_folder():
     assert proposed["position"] == {"ra": "ra", "dec": "dec", "redshift": None} and proposed[
         "files"
     ] == [str(SHARED / "hats")]
+
+
+def names_of(section):
+    return sorted(path.name for path in find_files(section.files, "randoms.files").tables)
+
+
+def test_init_pairs_each_desi_tracer_with_its_own_randoms(tmp_path):
+    (lss := tmp_path / "lss").mkdir()
+    stems = "LRG_NGC", "LRG_SGC", "LRG", "ELG_LOPnotqso_NGC", "LRG+ELG_LOPnotqso_NGC", "QSO_NGC"
+    for number, stem in enumerate(stems):
+        files = {f"{stem}_clustering.dat.fits": 40}
+        if stem != "QSO_NGC":
+            files |= {f"{stem}_{i}_clustering.ran.fits": 200 for i in range(2)}
+        for name, n in files.items():
+            rows = sky_rows(n, seed=len(list(lss.iterdir())))
+            table = {"TARGETID": rows["id"] + 1000 * number, "WEIGHT": 1 + rows["e1"]}
+            table |= {"RA": rows["ra"], "DEC": rows["dec"], "Z": rows["z"]}
+            Table(table | {"WEIGHT_FKP": np.ones(n)}).write(lss / name)
+    config, text = proposed(tmp_path, lss, write(tmp_path / "shapes.parquet", LEGACY))
+    catalog, (elg, qso) = config.catalog, config.tracers
+    assert names_of(catalog) == [f"LRG_{cap}_clustering.dat.fits" for cap in ("NGC", "SGC")]
+    assert names_of(catalog.randoms) == [
+        f"LRG_{cap}_{i}_clustering.ran.fits" for cap in ("NGC", "SGC") for i in range(2)
+    ]
+    assert names_of(elg.randoms) == [f"ELG_LOPnotqso_NGC_{i}_clustering.ran.fits" for i in range(2)]
+    assert names_of(qso) == ["QSO_NGC_clustering.dat.fits"] and qso.randoms is None
+    assert {each.weight for each in (catalog, catalog.randoms, elg, elg.randoms, qso)} == {"WEIGHT"}
+    assert re.search(r"overlap a sample above: \S+LRG\+ELG\S+ .LRG_clustering.dat", text)
+    assert "# magnification_slope:" in text and catalog.magnification_slope is None
+    summary = ingested(config)[1]
+    assert [each.get("read") for each in summary["randoms"]] == [800, 400, None]
+    alone = yaml.safe_load(propose_config([str(lss / "LRG_SGC_clustering.dat.fits")]))
+    assert len(alone["catalog"]["randoms"]["files"]) == 2 and "tracers" not in alone
+
+
+@pytest.mark.parametrize("given", [[""], ["galaxies.parquet"], ["*.parquet"]])
+def test_init_finds_plainly_named_randoms(given, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    write(data / "galaxies.parquet", sky_rows())
+    rows = sky_rows(400, seed=1)
+    write(data / "randoms.parquet", {"RA": rows["ra"], "DEC": rows["dec"], "zspec": rows["z"]})
+    paths = (data / name for name in given)
+    config, _ = proposed(tmp_path, *paths, overrides=["catalog.shape.frame=north-east"])
+    summary = ingested(config)[1]
+    assert summary["read"] == 40 and summary["randoms"][0]["read"] == 400
+
+
+def test_a_random_sample_of_galaxies_with_shapes_is_no_random_catalog(tmp_path):
+    paths = [write(tmp_path / name, sky_rows()) for name in ("a.parquet", "random_half.parquet")]
+    catalog = yaml.safe_load(propose_config(list(map(str, paths))))["catalog"]
+    assert len(catalog["files"]) == 2 and "randoms" not in catalog
+
+
+def test_init_pairs_the_survey_mock_with_its_randoms(tmp_path):
+    folder = write_mock(Survey(ra_width_deg=1), tmp_path / "mock").parent
+    config, _ = proposed(tmp_path, *(folder / name for name in ("desi", "euclid", "randoms")))
+    assert "randoms" in config.catalog.randoms.files[0]

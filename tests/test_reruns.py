@@ -185,22 +185,21 @@ def test_status_reports_on_an_applied_run_without_its_models(small, tmp_path):
         ({"explain": {"repeats": 9}}, []),
         ({"catalog": {"where": ["ra > 0"]}}, ["ingest", "report"]),
         ({"catalog": {"truth": SKY_SHAPE}}, ["ingest", "evaluate", "report"]),
+        ({"catalog": {"magnification_slope": 1}}, ["predict", "evaluate", "report"]),
+        ({"bins": {"redshift": [0, 1]}}, ["ingest", "predict", "evaluate", "report"]),
         ({"graph": {"k": 5}}, ["graph", "train", "predict", "evaluate", "report"]),
     ],
-    ids=["compute", "defaults", "explain", "idle cut", "truth", "k"],
+    ids=["compute", "defaults", "explain", "idle cut", "truth", "slope", "bins", "k"],
 )
 def test_a_setting_redoes_only_the_stages_whose_results_it_changes(change, stages, small):
     assert redone(changed(small, **change)) == stages
 
 
-def test_setting_the_kind_of_the_shapes_cleans_them_without_training(small, tmp_path, monkeypatch):
+def test_setting_the_kind_of_the_shapes_needs_no_training(small, tmp_path, monkeypatch):
     forbid_training(monkeypatch)
     config = changed(small, **KIND)
-    pipeline.evaluate(config)
-    assert "e1_clean" in predictions(config.output) and not list(config.output.glob("previous"))
-    rest = {"predict": {"model": config.output}}
-    applied = sky_config(tmp_path, small.catalog.files, shape=config.shape, rest=rest)
-    assert pipeline.evaluate(applied)["shear_response"]
+    assert pipeline.evaluate(config)["shape_response"] == 1
+    assert Run(config).trained().shape.kind == "shear" and not list(config.output.glob("previous"))
 
 
 def test_changed_files_redo_only_what_their_contents_change(tmp_path):
@@ -234,7 +233,8 @@ def marked_constants():
     """Each one's file, its name there, and its name in a record."""
     for path in sorted(constants.PACKAGE.rglob("*.py")):
         for name in constants.constants_in(path):
-            yield path, name, f"{path.stem}.{name}" if path.parent == kinds.FOLDER else name
+            of_a_model = path.parent == kinds.FOLDER and path.stem != "amplitudes"
+            yield path, name, f"{path.stem}.{name}" if of_a_model else name
 
 
 def test_every_scientific_constant_has_its_own_name_and_belongs_to_a_stage(small):

@@ -10,7 +10,6 @@ from delta_hpc.data.columns import in_memory
 from delta_hpc.data.store import Store
 from delta_hpc.geometry.space import Space
 from delta_hpc.graph.build import build_graph
-from delta_hpc.graph.direct import DirectGraph
 from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.scene import Points, Scene
 from delta_hpc.graph.search import find_neighbours
@@ -66,7 +65,6 @@ def test_a_target_is_predicted_as_a_galaxy_that_nobody_sees(kind, sky, period, t
     randomise(model, 0)
     rows = np.arange(TARGETS)
     expected = model(model.prepare(cut_tile(together, TRACERS + rows)))
-    for each in graph, DirectGraph(targets, neighbourhood, tracers=tracers.catalog):
-        found = model(model.prepare(cut_tile(Scene(Points(targets, each), tracers), rows)))
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    found = model(model.prepare(cut_tile(Scene(Points(targets, graph), tracers), rows)))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     assert expected.abs().mean() > 0.05

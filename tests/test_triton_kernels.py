@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +17,8 @@ from delta_hpc.cluster.ranks import World
 from delta_hpc.data.columns import in_memory
 from delta_hpc.data.folds import FoldMap
 from delta_hpc.geometry.space import Space
-from delta_hpc.graph.wide import wide_quadrupoles
+from delta_hpc.graph.shells import SHELLS, rings, spheres
+from delta_hpc.graph.wide import shell_sums
 from delta_hpc.models.architecture import Architecture
 from delta_hpc.models.kinds import kinds
 from delta_hpc.ops.plain import PlainOps
@@ -43,13 +45,18 @@ def test_triton_dense_kernels_match_the_plain_operation(case):
 
 
 @pytest.mark.parametrize("sky", [False, True])
-def test_triton_quadrupoles_match_the_cpus(sky):
-    from delta_hpc.ops.triton_shells import shell_sums
+def test_triton_shell_sums_match_the_cpus(sky):
+    from delta_hpc.ops import triton_shells
 
-    catalog = in_memory(Space(sky), position=clumps(140, 70) + sky * np.array([3700, 0, 90]))
-    rows, reach = np.arange(135), 40 if sky else 12
-    found = wide_quadrupoles(catalog, rows, reach, kernel=lambda *a: shell_sums(WORLD.device, *a))
-    np.testing.assert_allclose(found, wide_quadrupoles(catalog, rows, reach), atol=1e-4, rtol=1e-5)
+    position = clumps(135, 70) + sky * np.array([3700, 0, 90])
+    weight = np.linspace(0, 2, 135, dtype="f4")
+    catalog = in_memory(Space(sky), position=position, tracer_weight=weight)
+    shells = rings(40, np.linspace(10, 40, SHELLS), peak=2) if sky else spheres(12)
+    kernel = partial(triton_shells.shell_sums, WORLD.device)
+    found = shell_sums(position, catalog, shells, True, kernel)
+    np.testing.assert_allclose(
+        found, shell_sums(position, catalog, shells, True), atol=1e-4, rtol=1e-5
+    )
 
 
 def test_triton_passes_the_runs_self_check():

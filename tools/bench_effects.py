@@ -18,6 +18,8 @@ EFFECTS = {
     "a periodic box": None,
     "light cone, no effect": {},
     "20% of the sky masked": {"masked": 0.2},
+    "stripes of 10%": {"stripe_amplitude": 0.1},
+    "35% blue galaxies": {"blue_share": 0.35},
     "density falling to 37%": {"falloff_redshift": 0.4},
     "redshift-space distortions": {"velocities": 1},
     "redshift errors of 1e-4": {"redshift_error": 1e-4},
@@ -27,6 +29,8 @@ EFFECTS = {
         "extra_shapes": 10,
     },
     "lensing shear of 0.02": {"shear": 0.02},
+    "the same, with a magnification slope of 1": {"shear": 0.02, "magnification_slope": 1},
+    "stripes of 10%, and a PSF pattern of 0.02": {"stripe_amplitude": 0.1, "psf_e1": 0.02},
     "additive bias of 0.05": {"bias_e1": 0.05},
     "all, at the mock's defaults": {name: Survey.model_fields[name].default for name in NO_EFFECTS},
 }
@@ -42,7 +46,7 @@ def score(work, seed, name):
         else Survey(**NO_EFFECTS | EFFECTS[name], ra_width_deg=29, seed=seed)
     )
     config = load_config(write_mock(mock, folder), ["compute.processes=1"])
-    config.shape.kind = None  # no cleaned shapes are needed
+    config.shape.kind = None  # the lensing response is not needed
     pipeline.train(config)
     metrics = pipeline.evaluate(config)
     scores = (each["pure_improvement"] for each in (metrics, *metrics["groups"].values()))

@@ -22,9 +22,11 @@ from delta_hpc.geometry.curve import hilbert_keys
 from delta_hpc.geometry.frames import from_angle
 from delta_hpc.geometry.space import Space
 from delta_hpc.graph.candidates import FaissFinder, TreeFinder
+from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.scene import Scene
 from delta_hpc.graph.search import find_neighbours
-from delta_hpc.graph.wide import shell_kernel, wide_quadrupoles
+from delta_hpc.graph.selection import wide_quadrupoles
+from delta_hpc.graph.wide import shell_kernel
 from delta_hpc.mocks.universe import CELL, DENSITY, Universe
 from delta_hpc.models.architecture import Architecture
 from delta_hpc.models.kinds import kinds
@@ -129,7 +131,14 @@ if __name__ == "__main__":
     except InputError as error:
         print(error)
     wide = by_chunk(
-        "wide quadrupoles", catalog, lambda rows: wide_quadrupoles(catalog, rows, 40, kernel=kernel)
+        "wide quadrupoles",
+        catalog,
+        lambda rows: wide_quadrupoles(
+            catalog.take(Column.POSITION, rows),
+            catalog,
+            Neighbourhood(16, 40.0, True),
+            kernel=kernel,
+        ),
     )
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()

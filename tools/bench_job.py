@@ -52,7 +52,7 @@ if __name__ == "__main__":
             scenario,
             metrics["noisy_improvement"],
             *(scores["pure_improvement"] for scores in (metrics, *metrics["groups"].values())),
-            f"{metrics['galaxy_shape_correlation']['removed_1_to_10'] or 0:.0%}",
+            f"{metrics['removed_fraction'] or 0:.0%}",
             seconds,
             seconds / step_s,
             f"{sum(stage_seconds(output, f) for f in ('evaluation', 'figures')) / seconds:.0%}",

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import tempfile
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,10 +15,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from delta_hpc.data.columns import in_memory
+from delta_hpc.data.schema import Column
 from delta_hpc.geometry.space import Space
+from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.scene import Scene
+from delta_hpc.graph.selection import wide_quadrupoles
 from delta_hpc.graph.tiles import cut_tile
-from delta_hpc.graph.wide import wide_quadrupoles
 from delta_hpc.models.architecture import Architecture
 from delta_hpc.models.kinds import kinds
 from delta_hpc.ops import cuda, triton_shells
@@ -43,9 +46,11 @@ def launches(widths):
     catalog = in_memory(
         space, position=np.random.default_rng(0).random((40, 3)), properties=np.ones((40, 2), "f4")
     )
-    wide = wide_quadrupoles(
-        catalog, rows, None, kernel=lambda *a: triton_shells.shell_sums("cpu", *a)
-    )
+    position, kernel = catalog.take(Column.POSITION, rows), partial(triton_shells.shell_sums, "cpu")
+    for rings in True, False:
+        wide = wide_quadrupoles(
+            position, catalog, Neighbourhood(16, None, True, rings), None, kernel
+        )
     for kind, defaults in kinds().items():
         graph = in_memory(space, neighbours=np.zeros((40, defaults.k), np.int32), wide=wide)
         for width, properties in [(w, p) for w in widths for p in ([], [1, 1])]:

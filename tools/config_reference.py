@@ -2,7 +2,7 @@
 
 import json
 
-from delta_hpc.config import Classes, Colour, Config, Shape
+from delta_hpc.config import Classes, Colour, Config, Position, Shape, Tracers
 from delta_hpc.config_file import sections_within
 from delta_hpc.mocks.settings import Box, Survey
 
@@ -12,7 +12,8 @@ INTRODUCTION = """\
 <!-- Generated: python tools/config_reference.py > docs/configuration.md -->
 
 One schema serves YAML files, overrides such as `train.seed=3`, and `delta_hpc.Config`. An
-override's value is read as YAML. Paths in a file are relative to that file, and paths in an
+override's value is read as YAML, and `tracers.0.weight=W` reaches into the first of the tracers.
+Paths in a file are relative to that file, and paths in an
 override to the working directory. Unknown keys are refused. Text stays as it is typed, so
 `account: 0123` needs no quotes. `compute`, `slurm` and `graph.tile_size` never make a stage stale.
 
@@ -20,7 +21,13 @@ A config needs `output`, `catalog.files`, `catalog.position`, and one of `catalo
 and `predict.model`. A key marked *required* is required only if its section is given.
 """
 # Sections that several keys have are listed once.
-LISTED_UNDER = {Shape: "catalog.shape", Colour: "catalog.properties", Classes: "catalog.properties"}
+LISTED_UNDER = {
+    Shape: "catalog.shape",
+    Colour: "catalog.properties",
+    Classes: "catalog.properties",
+    Position: "catalog.position",
+    Tracers: "catalog",
+}
 
 
 def choices(schema):

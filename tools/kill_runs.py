@@ -22,7 +22,8 @@ def result(output):
     metrics = json.loads((output / "metrics.json").read_text())
     steps = (output / "models/history.jsonl").read_text().count("\n")
     table = pq.read_table(output / "predictions")
-    return [column.to_numpy().tobytes() for column in table.columns], metrics, steps
+    columns = [column.to_numpy() for column in table.columns]
+    return [c.tolist() if c.dtype == object else c.tobytes() for c in columns], metrics, steps
 
 
 def killed_in(stage, after_s, arguments, output):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import heading, row
-from null_cases import box_run, leaked_bias, multiplicative_bias, strip
+from null_cases import box_run, leaked_bias, strip
 
 from delta_hpc import console, load_config, pipeline
 from delta_hpc.cluster import resources
@@ -83,18 +83,8 @@ def high_box(work, each):
         f"{metrics['detection_sigma']:.0f} sigma; "
         f"{agree.sum()} of {len(agree)} tenths of kappa within 2 errors or 10% "
         f"(observed / predicted: {(observed / predicted).round(2).tolist()}); "
-        f"{metrics['galaxy_shape_correlation']['removed_1_to_10']:.0%} of the correlation removed"
+        f"{metrics['removed_fraction']:.0%} of the alignment removed"
     )
-
-
-def one_kind(work, kind):
-    return "{}: m = {:+.4f} ({:+.4f} without the response)".format(
-        kind, *multiplicative_bias(work / kind, make_box(Box(side=400)), kind)
-    )
-
-
-def known_shear(work, each):
-    return "; ".join(each(partial(one_kind, work), ["shear", "distortion"]))
 
 
 def permutation(work, each):
@@ -116,7 +106,6 @@ CASES = {
         additive_bias,
         only_lensing,
         high_box,
-        known_shear,
         weak_alignments,
         permutation,
     )

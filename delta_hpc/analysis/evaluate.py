@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from delta_hpc.analysis import statistics
-from delta_hpc.analysis.bins import Bins
 from delta_hpc.analysis.patch import map_angles_rad, surroundings
 from delta_hpc.analysis.stored import DETAILS, EVALUATION_FORMAT, METRICS
 from delta_hpc.analysis.summing import Predictions, Summer
 from delta_hpc.analysis.sums import Sums, added, of_bins
 from delta_hpc.cluster.tasks import Pool
 from delta_hpc.constants import scientific
+from delta_hpc.data.bins import Bins
 from delta_hpc.data.columns import Columns
 from delta_hpc.data.folds import FoldMap
 from delta_hpc.data.schema import Column
@@ -23,7 +23,7 @@ from delta_hpc.graph.scene import Scene
 from delta_hpc.models.trained import TrainedModels
 from delta_hpc.predict.about import About
 
-EVALUATION_REVISION = scientific(1)
+EVALUATION_REVISION = scientific(2)
 TASK_BYTES = 4 * 10**8
 MOST_BINS_HELD = 1024  # over all survey tiles that wait to be added; each takes about 300 kB
 
@@ -66,41 +66,45 @@ def sum_predictions(summer: Summer, predictions: Path, pool: Pool) -> tuple[Sums
 
 
 def evaluate(
-    scene: Scene, trained: TrainedModels, predictions: Path, folder: Path, pool: Pool
+    scene: Scene,
+    spare_randoms: Columns | None,
+    trained: TrainedModels,
+    predictions: Path,
+    folder: Path,
+    pool: Pool,
 ) -> None:
     """Write the metrics of the folder `predictions`, and the figures' data, into `folder`."""
     catalog = scene.targets.catalog
     about = About.read(predictions)
     regions = FoldMap.of(catalog, trained.fold_map.folds)
     bins = Bins(catalog)
-    summer = Summer(scene, bins, regions, about.frame)
+    summer = Summer(scene, bins, regions, about.frame, spare_randoms)
     by_bin, densest_row, densest_file = sum_predictions(summer, predictions, pool)
 
-    sums = of_bins(by_bin, bins.all)
-    totals, described = sums.totals, about.to_json()
-    metrics = {
-        "galaxies": int(totals.galaxies),
-        "with_shape": int(catalog.census.shapes.sum()),
-        **statistics.improvements(sums),
-        "groups": {
-            name: statistics.improvements(of_bins(by_bin, members))
-            for name, members in bins.of_group.items()
-        },
-        "detection_sigma": None,
+    metrics = statistics.scores(by_bin, about, bins.all) | {
         "frame": about.frame,
-        "mean_kappa": totals.kappa / totals.galaxies,
-        "mean_e_ia": [totals.e1_ia / totals.galaxies, totals.e2_ia / totals.galaxies],
-        "shear_response": described["response"],
-        "not_cleaned": about.not_cleaned,
+        "sky": catalog.space.sky,
+        "selection": about.selection,
+        "amplitudes": (about.refitted or trained.amplitudes).means,
+        "amplitudes_refitted": about.refitted is not None,
+        "amplitudes_borrowed": about.borrowed,
+        "why_no_lensing_response": about.why_no_waves,
+        "groups": {
+            name: statistics.improvements(of_bins(by_bin, bins.of_group(name)))
+            for name in bins.groups
+        },
+        "bins": [
+            each.description | statistics.scores(by_bin, about, [each.number])
+            for each in bins.named()
+        ],
     }
     details: dict[str, Any] = {
         "coverage": _coverage(regions, trained),
         "map": _alignment_map(catalog, Predictions.read(densest_file, about.frame), densest_row),
     }
-    if sums.observed:
-        metrics |= statistics.significance(sums.observed, about)
+    if observed := of_bins(by_bin, bins.all).observed:
         in_training = [fit.training_improvement for fit in trained.fits]
         metrics["training_noisy_improvement"] = float(np.mean(in_training))
-        details["confidence"] = np.stack(sums.observed.confidence, axis=1).tolist()
+        details["confidence"] = np.stack(observed.confidence, axis=1).tolist()
     EVALUATION_FORMAT.write(folder / METRICS, metrics)
     write_json(folder / DETAILS, details)

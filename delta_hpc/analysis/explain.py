@@ -37,11 +37,17 @@ LATENT_TILE_ROWS = 4096
 def _sample(catalog: Columns, count: int, rng: np.random.Generator) -> np.ndarray:
     chunks = rng.permutation(catalog.chunks)[:SAMPLED_CHUNKS]
     rows = np.concatenate([catalog.rows_of_chunk(chunk) for chunk in chunks])
+    if Column.IS_TARGET in catalog:
+        rows = rows[catalog.take(Column.IS_TARGET, rows)]
     return np.sort(rng.choice(rows, min(count, len(rows)), replace=False))
 
 
 def _ids(catalog: Columns, rows: np.ndarray) -> list[Any]:
-    return catalog.take(Column.ID, rows).tolist()
+    """None for a galaxy of `tracers`, whose ID is not kept."""
+    ids = catalog.take(Column.ID, rows).astype(object)
+    if Column.IS_TARGET in catalog:
+        ids[~catalog.take(Column.IS_TARGET, rows)] = None
+    return ids.tolist()
 
 
 @torch.no_grad()

@@ -19,6 +19,7 @@ STYLE: Any = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
+MOST_CURVES = 10
 _ZERO: Any = {"color": "0.7", "linewidth": 0.8, "zorder": 0}
 _POINTS: Any = {"fmt": "o", "markersize": 4}
 
@@ -168,22 +169,20 @@ def calibration(kappa: Data, confidence: list[list[float]]) -> Figure:
     return figure
 
 
-def galaxy_shape(data: Data) -> Figure:
-    figure, (axes,) = _figure(1, 6.0)
-    edges = np.array(data["edges_mpc_h"])
-    centres = np.sqrt(edges[1:] * edges[:-1])
-    for name, nudge in ("before", 0.98), ("after", 1.02):
-        axes.errorbar(
-            centres * nudge,
-            centres * data[name],
-            centres * data[f"{name}_error"],
-            label=f"{name} subtraction",
-            **_POINTS,
-        )
+def lensing_response(metrics: Data) -> Figure:
+    figure, (axes,) = _figure(1, 7.0)
+    bins = [each for each in metrics["bins"] if each["lensing_response"]]
+    for each in bins if len(bins) <= MOST_CURVES else []:
+        response = each["lensing_response"]
+        axes.plot(response["ell"], response["value"], linewidth=1, label=each["name"][:50])
+    response = metrics["lensing_response"]
+    axes.errorbar(
+        response["ell"], response["value"], response["error"], color="k", label="all", **_POINTS
+    )
     axes.axhline(0, **_ZERO)
-    axes.set(xlabel="transverse separation r (Mpc/h)", ylabel="r × mean radial ellipticity")  # noqa: RUF001
+    axes.set(xlabel="multipole ℓ", ylabel="R: share of the shear in e_ia")  # noqa: RUF001
     _log_x(axes)
-    axes.legend()
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
     return figure
 
 

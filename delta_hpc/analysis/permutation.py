@@ -149,7 +149,7 @@ def permutation_test(
         return None
     catalog = _Offered(galaxies, with_density=settings.density or not trained.properties)
     architecture = catalog.widened(trained.architecture)
-    setup = replace(setup, scene=Scene.of(catalog, galaxies.graph))
+    setup = replace(setup, scene=Scene.of(catalog, galaxies.graph, trained.neighbourhood))
     fold_map = FoldMap.of(catalog, folds)
     training_shapes = shapes * (folds - 1) / folds
     share = min(1, settings.galaxies / training_shapes)

@@ -9,7 +9,7 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from delta_hpc.analysis import correlation, figures, verdict
+from delta_hpc.analysis import figures, verdict
 from delta_hpc.analysis.statistics import TYPICAL_SHEAR
 from delta_hpc.analysis.stored import (
     DETAILS,
@@ -26,7 +26,7 @@ from delta_hpc.files import read_json, write_text
 from delta_hpc.ingest import summary
 from delta_hpc.models.trained import TrainedModels
 
-REPORT_REVISION = scientific(1)
+REPORT_REVISION = scientific(2)
 DOTS_PER_INCH = 130
 MOST_CONFIG_CHARACTERS = 50_000
 
@@ -42,11 +42,11 @@ def _figures(
         yield "separations", figures.separations(ingested["match"])
     yield "losses", figures.losses(models.history(), models.fits)
     yield "alignment_map", figures.alignment_map(details["map"], sky)
-    if metrics["with_shape"]:
+    if metrics["trends"]:
         yield "trends", figures.trends(metrics["trends"])
         yield "calibration", figures.calibration(metrics["trends"]["kappa"], details["confidence"])
-    if metrics.get("galaxy_shape_correlation"):
-        yield "galaxy_shape", figures.galaxy_shape(metrics["galaxy_shape_correlation"])
+    if metrics["lensing_response"]:
+        yield "lensing_response", figures.lensing_response(metrics)
     if explained.get("permutation"):
         yield "permutation", figures.permutation(explained["permutation"])
     if explained.get("umap"):
@@ -94,7 +94,6 @@ def write_report(
         explained=explained,
         images=images,
         typical_shear=TYPICAL_SHEAR,
-        depth=correlation.DEPTH,
         config=dump_config(config)[:MOST_CONFIG_CHARACTERS],
     )
     write_text(folder / REPORT, page)

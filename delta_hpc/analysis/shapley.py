@@ -31,7 +31,7 @@ def _for_tile(
     separation = tile.squares[copies : copies + n, :, 0].sqrt().numpy()
     tile.neighbours[:copies][absent] = -1
     tile.spin2[:copies][absent] = 0
-    eta = ensemble.on_inputs(ensemble.prepare(tile), fold).eta
+    eta = ensemble.on_tile(tile, fold).eta
     direction = eta[copies:] / (np.linalg.norm(eta[copies:], axis=1, keepdims=True) + 1e-30)
     worth = np.einsum("nosc,nc->nos", eta[:copies].reshape(n, 2 * ORDERS, k + 1, 2), direction)
     return separation, np.take_along_axis(np.diff(worth, axis=2), arrival, axis=2).mean(axis=1)

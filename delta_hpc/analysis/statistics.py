@@ -1,20 +1,50 @@
-"""From the sums of some galaxies, without their bin axis, to the entries of `metrics.json`."""
+"""From the sums of some galaxies to the entries of `metrics.json`."""
 
 from typing import Any
 
 import numpy as np
 
-from delta_hpc.analysis import correlation, jackknife
-from delta_hpc.analysis.sums import Calibration, Improvement, Observed, Pairs, Products, Sums, Trend
+from delta_hpc.analysis import jackknife
+from delta_hpc.analysis.sums import (
+    Calibration,
+    Improvement,
+    Observed,
+    Products,
+    Radial,
+    ShapeSums,
+    Sums,
+    Trend,
+    of_bins,
+)
 from delta_hpc.constants import scientific
 from delta_hpc.geometry.frames import SIGNS
-from delta_hpc.predict.about import About
+from delta_hpc.predict.about import About, HiddenSums, WaveSums
+from delta_hpc.predict.ells import ELLS
 
 Z_95 = scientific(1.96)
 BOOTSTRAP_DRAWS = scientific(1000)
 TYPICAL_SHEAR = scientific(0.02)  # rms of each component, for the lensing-only significance
 FRAME_SIGMA = scientific(4.0)  # by how much another frame must fit better
 FRAME_COMPONENT_SIGMA = scientific(2.0)
+CLEAR_SIGMA = scientific(3.0)  # a share is given only of a signal that is this clear
+_NEED_SHAPES = (
+    "detection_sigma",
+    "slope",
+    "slope_error",
+    "linear_detection_sigma",
+    "b_mode_sigma",
+    "selection_sigma",
+    "selection_correlation",
+    "blending_sigma",
+    "lensing_only_sigma",
+    "removed_fraction",
+    "removed_fraction_error",
+    "shape_response",
+    "mean_e",
+    "frame_check",
+    "trends",
+)
+FEWEST_FOR_A_TEST = scientific(2)  # the mean is taken out, which leaves nothing of one
 _FRAME_CHANGES = {
     (1, -1): "mirrored (e2 negated)",
     (-1, 1): "mirrored (e1 negated)",
@@ -28,7 +58,7 @@ def _improvement(name: str, sums: Improvement | None) -> Entries:
     """In percent. The paper's bootstrap resamples a fine histogram of the errors."""
     key = f"{name}_improvement"
     if sums is None or not sums.by_region.galaxies.any():
-        return {key: None}
+        return dict.fromkeys([key, f"{key}_interval", f"{key}_bootstrap"]) | {f"{name}_galaxies": 0}
     count = int(sums.by_region.galaxies.sum())
     mean, error = jackknife.ratio(100 * sums.by_region.score, sums.by_region.galaxies)
     half_width = Z_95 * jackknife.MUTUAL_TRAINING * error
@@ -88,48 +118,98 @@ def _trend(trend: Trend, calibration: Calibration | None) -> dict[str, list[floa
     return {name: values.tolist() for name, values in columns.items()}
 
 
-def _galaxy_shape(pairs: Pairs) -> Entries:
-    before, before_error = jackknife.ratio(pairs.before, pairs.weight)
-    after, after_error = jackknife.ratio(pairs.after, pairs.weight)
-    rings = (correlation.EDGES[:-1] > 0.99) & (correlation.EDGES[1:] < 10.01)
-    clear = abs(before[rings].sum()) > 3 * before_error[rings].sum()
-    return {
-        "edges_mpc_h": correlation.EDGES.tolist(),
-        "removed_1_to_10": 1 - after[rings].sum() / before[rings].sum() if clear else None,
-        "before": before.tolist(),
-        "before_error": before_error.tolist(),
-        "after": after.tolist(),
-        "after_error": after_error.tolist(),
-    }
+def _removed(radial: Radial, hidden: HiddenSums | None) -> Entries:
+    """The prediction's share of the shapes' alignment with the tracers that it was made from,
+    times the share of its own that it keeps with tracers that it has never seen."""
+    unknown = {"removed_fraction": None, "removed_fraction_error": None}
+    signal = jackknife.sigma(*jackknife.correlation(radial.shapes, radial.observed))
+    if hidden is None or abs(signal) < CLEAR_SIGMA or np.count_nonzero(hidden.seen) < 2:
+        return unknown
+    seen, seen_error = jackknife.predicted_share(radial.shapes, radial.observed, radial.predicted)
+    kept, kept_error = jackknife.share(hidden.unseen, hidden.seen)
+    error = np.hypot(seen_error * kept, seen * kept_error)
+    return {"removed_fraction": seen * kept, "removed_fraction_error": float(error)}
 
 
-def significance(observed: Observed, about: About) -> Entries:
+def _lensing_response(waves: WaveSums | None) -> Entries | None:
+    """None also for a bin that lies in fewer than two patches, and so has no error."""
+    if waves is None or np.count_nonzero(waves.power[:, 0]) < 2:
+        return None
+    value, error = jackknife.ratio(waves.response, waves.power)
+    return {"ell": ELLS, "value": value.tolist(), "error": error.tolist()}
+
+
+def _shape_response(shapes: ShapeSums, kind: str | None) -> float | None:
+    """R_e: how much of a shear shows in the ellipticity."""
+    if kind == "distortion":
+        return float(2 - shapes.square.sum() / shapes.weight.sum())
+    return 1.0 if kind == "shear" else None
+
+
+def _significance(observed: Observed, about: About, lensing: Entries | None) -> Entries:
     """The detection, the null tests and the trends."""
-    shapes, templates = observed.shapes, observed.templates
+    shapes, templates, radial = observed.shapes, observed.templates, observed.radial
 
-    def learnt(template: Products) -> tuple[float, float]:
-        """The correlation with a template that other folds' shapes have trained, and its error."""
-        mean, error = jackknife.correlation(shapes, template)
-        return mean, jackknife.MUTUAL_TRAINING * error
+    def fixed_sigma(template: Products | None) -> float | None:
+        return jackknife.sigma(*jackknife.correlation(shapes, template)) if template else None
 
-    mean, error = learnt(templates.ia)
-    linear_sigma = lensing_sigma = None
-    if templates.linear:
-        linear_sigma = jackknife.sigma(*learnt(templates.linear))
-    if response := about.response:
-        lensing = response.r_ia * response.r_e * 2 * TYPICAL_SHEAR**2
-        lensing_sigma = jackknife.sigma(lensing, error)
+    # The other folds' shapes have trained the prediction and the linear fit.
+    mean, error = jackknife.correlation(shapes, templates.ia)
+    error *= jackknife.MUTUAL_TRAINING
+    linear_sigma = fixed_sigma(templates.linear)
+    if linear_sigma is not None:
+        linear_sigma /= jackknife.MUTUAL_TRAINING
+    slope = slope_error = lensing_sigma = selection_sigma = selection_correlation = None
+    if templates.ia.power.any():
+        slope, slope_error = jackknife.slope(shapes, templates.ia)
+    shape_response = _shape_response(shapes, about.kind)
+    if lensing and shape_response:
+        expected = np.mean(lensing["value"]) * shape_response * 2 * TYPICAL_SHEAR**2
+        lensing_sigma = jackknife.sigma(float(expected), error)
+    if radial.selection_squared.any():
+        with_selection = radial.selection, radial.shapes.weight, radial.selection_squared
+        selection_sigma = jackknife.sigma(*jackknife.with_floor(*with_selection))
+        powers = radial.selection_power.sum() * radial.predicted_power.sum()
+        selection_correlation = float(radial.selection.sum() / powers**0.5)
+    unrelated = templates.unrelated
     mean_e = np.array([shapes.e1.sum(), shapes.e2.sum()]) / shapes.weight.sum()
     return {
         "detection_sigma": jackknife.sigma(mean, error),
-        "b_mode_sigma": jackknife.sigma(*jackknife.correlation(shapes, templates.b_mode)),
+        "slope": slope,
+        "slope_error": slope_error,
         "linear_detection_sigma": linear_sigma,
+        "b_mode_sigma": fixed_sigma(templates.b_mode),
+        "selection_sigma": selection_sigma,
+        "selection_correlation": selection_correlation,
+        "blending_sigma": fixed_sigma(unrelated) if unrelated and unrelated.power.any() else None,
         "lensing_only_sigma": lensing_sigma,
+        "shape_response": shape_response,
         "mean_e": (mean_e * SIGNS[about.frame]).tolist(),
         "frame_check": _frame_check(observed, about.frame),
         "trends": {
             name: _trend(trend, observed.calibration if name == "kappa" else None)
             for name, trend in observed.trends.items()
         },
-        "galaxy_shape_correlation": _galaxy_shape(observed.pairs),
     }
+
+
+def scores(by_bin: Sums, about: About, bins: list[int]) -> Entries:
+    """Every score of the galaxies in some bins. Those that need shapes are null without any."""
+    sums = of_bins(by_bin, bins)
+    totals, observed = sums.totals, sums.observed
+    galaxies = int(totals.galaxies)
+    shapes = int(observed.improvement.by_region.galaxies.sum()) if observed else 0
+    lensing = _lensing_response(of_bins(about.waves, bins))
+    entries = {
+        "galaxies": galaxies,
+        "with_shape": shapes,
+        **dict.fromkeys(_NEED_SHAPES),
+        **improvements(sums),
+        "lensing_response": lensing,
+        "mean_kappa": totals.kappa / galaxies if galaxies else None,
+        "mean_e_ia": [totals.e1_ia / galaxies, totals.e2_ia / galaxies] if galaxies else None,
+    }
+    if observed and shapes >= FEWEST_FOR_A_TEST:
+        entries |= _significance(observed, about, lensing)
+        entries |= _removed(observed.radial, of_bins(about.hidden, bins))
+    return entries

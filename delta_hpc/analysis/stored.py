@@ -1,8 +1,39 @@
 """The files of the evaluate and explain stages. This module is quick to import."""
 
-from delta_hpc.formats import Format
+from pathlib import Path
 
-EVALUATION_FORMAT = Format()
+from delta_hpc.formats import Content, Format
+
+
+def _metrics_from_format_1(metrics: Content, path: Path) -> Content:
+    """What that release did not measure is null."""
+    unmeasured = [
+        "slope",
+        "slope_error",
+        "selection_sigma",
+        "selection_correlation",
+        "blending_sigma",
+        "removed_fraction",
+        "removed_fraction_error",
+        "lensing_response",
+        "selection",
+    ]
+    return (
+        {"trends": None}
+        | metrics
+        | dict.fromkeys(unmeasured)
+        | {
+            "sky": metrics["frame"] != "x-y",
+            "amplitudes": [],
+            "amplitudes_refitted": False,
+            "amplitudes_borrowed": False,
+            "why_no_lensing_response": "these are the metrics of release 0.1.0",
+            "bins": [],
+        }
+    )
+
+
+EVALUATION_FORMAT = Format(migrations=(_metrics_from_format_1,))
 METRICS = "metrics.json"
 DETAILS = "details.json"  # what only the figures need; it shares the version of the metrics
 

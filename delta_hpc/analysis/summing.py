@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow.parquet as pq
 from scipy.special import i0e, i1e
 
-from delta_hpc.analysis import correlation, sums
-from delta_hpc.analysis.bins import Bins
+from delta_hpc.analysis import sums
+from delta_hpc.analysis.blending import toward_unrelated
 from delta_hpc.constants import scientific
+from delta_hpc.data.bins import Bins
 from delta_hpc.data.columns import Columns
 from delta_hpc.data.folds import REGIONS_PER_FOLD, FoldMap
 from delta_hpc.data.schema import (
@@ -23,8 +24,11 @@ from delta_hpc.data.schema import (
     ellipticity_columns,
 )
 from delta_hpc.geometry import frames
+from delta_hpc.graph.neighbourhood import Neighbourhood
+from delta_hpc.graph.radial import selection_direction, toward_tracers
 from delta_hpc.graph.scene import Scene
-from delta_hpc.graph.wide import KNOTS, wide_quadrupoles
+from delta_hpc.graph.selection import wide_quadrupoles
+from delta_hpc.graph.shells import KNOTS
 
 ERROR_STEPS = scientific(360)
 CONFIDENCE_STEPS = scientific(12)
@@ -32,7 +36,7 @@ CONFIDENCE_STEPS = scientific(12)
 TREND_STEPS = scientific(2000)
 LOG_RANGES = scientific({"redshift": [-4.0, 1.4], "density": [-10.0, 8.0], "kappa": [-7.0, 3.0]})
 CORRELATION_SHAPES = scientific(1_048_576)
-RADIAL_REACH = scientific(12.0)  # Mpc/h
+FRAME_CHECK_REACH = scientific(12.0)  # Mpc/h, for a model without wide quadrupoles
 
 
 class Predictions(NamedTuple):
@@ -103,6 +107,15 @@ class _Counter:
     def by_region(self, *terms: np.ndarray | None) -> Iterator[np.ndarray]:
         return self.by(self.region, self.regions, *terms)
 
+    def shapes(self, weight: np.ndarray, e: np.ndarray) -> sums.ShapeSums:
+        return sums.ShapeSums(*self.by_region(weight, *(weight * e), weight * (e * e).sum(axis=0)))
+
+    def products(self, p: np.ndarray, weight: np.ndarray, e: np.ndarray) -> sums.Products:
+        """Of a template p with the shapes e, both [2, n]."""
+        product = weight * (p[0] * e[0] + p[1] * e[1])
+        power = weight * (p[0] ** 2 + p[1] ** 2)
+        return sums.Products(*self.by_region(*(weight * p), product, product**2, power))
+
     def improvement(self, score: np.ndarray) -> sums.Improvement:
         error = _steps((1 - score) / 2, ERROR_STEPS)
         return sums.Improvement(
@@ -117,6 +130,7 @@ class Summer:
     bins: Bins
     regions: FoldMap
     frame: str  # of the predictions
+    spare_randoms: Columns | None
 
     @property
     def _catalog(self) -> Columns:
@@ -131,61 +145,69 @@ class Summer:
         regions = self.regions.folds * REGIONS_PER_FOLD
         return _Counter(self.bins.of(rows), self.bins.count, region, regions)
 
-    def _by_chunk(self, rows: np.ndarray) -> list[np.ndarray]:
-        """Compact sets of rows. A survey tile is a long beam, whose bounding box holds far more."""
-        return np.split(rows, np.flatnonzero(np.diff(rows // self._catalog.chunk_rows)) + 1)
+    def _positions(self, rows: np.ndarray) -> list[np.ndarray]:
+        """In compact sets. A survey tile is a long beam, whose bounding box holds far more."""
+        new_chunk = np.flatnonzero(np.diff(rows // self._catalog.chunk_rows)) + 1
+        return np.split(self._catalog.take(Column.POSITION, rows), new_chunk)
 
-    def _radial_template(self, rows: np.ndarray) -> np.ndarray:
+    def _frame_template(self, rows: np.ndarray) -> np.ndarray:
         """[2, n]: toward the neighbours. Nothing in it is learnt, so a wrong frame shows."""
         graph, tracers = self.scene.targets.graph, self.scene.tracers.catalog
         if Column.WIDE in graph:
             wide = graph.take(Column.WIDE, rows)
         else:
+            near = Neighbourhood(k=0, max_distance=FRAME_CHECK_REACH, wide=True)
             wide = np.concatenate(
-                [
-                    wide_quadrupoles(self._catalog, some, RADIAL_REACH, tracers=tracers)
-                    for some in self._by_chunk(rows)
-                ]
+                [wide_quadrupoles(p, tracers, near) for p in self._positions(rows)]
             )
         scale = (KNOTS[1:-1] * (1 + wide[:, WIDE_COUNT])) ** -0.5
         return np.einsum("ncs,ns->cn", wide[:, WIDE_QUADRUPOLE], scale)
 
     def _templates(
-        self, counter: _Counter, predicted: Predictions, weight: np.ndarray, e: np.ndarray
+        self,
+        counter: _Counter,
+        predicted: Predictions,
+        unrelated: np.ndarray | None,
+        weight: np.ndarray,
+        e: np.ndarray,
     ) -> sums.Templates:
-        def products(p1: np.ndarray, p2: np.ndarray) -> sums.Products:
-            product = weight * (p1 * e[0] + p2 * e[1])
-            return sums.Products(*counter.by_region(weight * p1, weight * p2, product, product**2))
+        def products(template: Any) -> sums.Products:
+            return counter.products(np.asarray(template), weight, e)
 
         ia1, ia2 = predicted.e_ia
-        radial1, radial2 = self._radial_template(predicted.rows)
+        radial1, radial2 = self._frame_template(predicted.rows)
         zero = np.zeros(len(weight))
         return sums.Templates(
-            ia=products(ia1, ia2),
-            b_mode=products(-ia2, ia1),
-            radial_e1=products(radial1, zero),
-            radial_e2=products(zero, radial2),
-            linear=None if predicted.e_linear is None else products(*predicted.e_linear),
+            ia=products(predicted.e_ia),
+            b_mode=products([-ia2, ia1]),
+            radial_e1=products([radial1, zero]),
+            radial_e2=products([zero, radial2]),
+            linear=None if predicted.e_linear is None else products(predicted.e_linear),
+            unrelated=None if unrelated is None else products(unrelated),
         )
 
-    def _pairs(self, predicted: Predictions, weight: np.ndarray, e: np.ndarray) -> sums.Pairs:
+    def _radial(self, predicted: Predictions, weight: np.ndarray, e: np.ndarray) -> sums.Radial:
         stride = -(-self._shape_count // CORRELATION_SHAPES)
         sample = predicted.rows % stride == 0
-        rows = predicted.rows[sample]
-        positions = (self._catalog.take(Column.POSITION, some) for some in self._by_chunk(rows))
-        rings = [correlation.annulus_sums(each, self.scene.tracers.catalog) for each in positions]
-        count, q1, q2 = np.concatenate(rings).T * weight[sample]  # [rings, n] each
+        rows, e_ia = predicted.rows[sample], predicted.e_ia[:, sample]
+        weight, e = weight[sample], e[:, sample]
+        selections, directions = [], []
+        for position in self._positions(rows):
+            selections.append(selection_direction(position, self.spare_randoms))
+            directions.append(toward_tracers(position, self.scene.tracers.catalog, selections[-1]))
+        toward = np.concatenate(directions).T
+        with_tracers = weight * (toward * e_ia).sum(axis=0)
+        selection = np.concatenate(selections).T
+        with_selection = weight * (selection * e_ia).sum(axis=0)
+        powers = (weight * (each**2).sum(axis=0) for each in (selection, e_ia))
         counter = self._counter(rows)
+        return sums.Radial(
+            counter.shapes(weight, e),
+            counter.products(toward, weight, e),
+            *counter.by_region(with_tracers, with_selection, with_selection**2, *powers),
+        )
 
-        def by_ring(terms: np.ndarray) -> np.ndarray:
-            return np.stack(list(counter.by_region(*terms)), axis=2)
-
-        def radial(shape: np.ndarray) -> np.ndarray:
-            return by_ring(q1 * shape[0, sample] + q2 * shape[1, sample])
-
-        return sums.Pairs(by_ring(count), before=radial(e), after=radial(e - predicted.e_ia))
-
-    def _observed(self, predicted: Predictions) -> sums.Observed:
+    def _observed(self, predicted: Predictions, unrelated: np.ndarray | None) -> sums.Observed:
         """From the predictions of galaxies that have shapes."""
         catalog, rows, kappa = self._catalog, predicted.rows, predicted.kappa
         counter = self._counter(rows)
@@ -211,12 +233,12 @@ class Summer:
         error = _steps((1 - score) / 2, CONFIDENCE_STEPS)
         return sums.Observed(
             improvement=counter.improvement(score),
-            shapes=sums.ShapeSums(*counter.by_region(weight, *(weight * e))),
-            templates=self._templates(counter, predicted, weight, e),
+            shapes=counter.shapes(weight, e),
+            templates=self._templates(counter, predicted, unrelated, weight, e),
             trends=trends,
             calibration=sums.Calibration(*counter.by(steps["kappa"], TREND_STEPS, *calibration)),
             confidence=sums.Confidence(*counter.by(error, CONFIDENCE_STEPS, None, np.sqrt(kappa))),
-            pairs=self._pairs(predicted, weight, e),
+            radial=self._radial(predicted, weight, e),
         )
 
     def _pure(self, predicted: Predictions) -> sums.Improvement:
@@ -234,7 +256,12 @@ class Summer:
         observed = None
         if self._shape_count:
             has_shape = self._catalog.take(Column.WEIGHT, rows) > 0
-            observed = self._observed(predicted.where(has_shape))
+            unrelated = None
+            if self._catalog.space.sky:
+                unrelated = toward_unrelated(self._catalog.take(Column.POSITION, rows))[
+                    :, has_shape
+                ]
+            observed = self._observed(predicted.where(has_shape), unrelated)
             density = np.where(has_shape, density, 0)  # the map should show observed shapes
         pure = self._pure(predicted) if Column.TRUTH in self._catalog else None
         peak = Peak(float(density.max()), int(rows[density.argmax()]))

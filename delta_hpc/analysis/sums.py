@@ -7,9 +7,11 @@ w is a shape's weight, e its ellipticity, and the score is the paper's, from -1 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+
+AnySums = TypeVar("AnySums")
 
 
 class Totals(NamedTuple):
@@ -32,20 +34,23 @@ class Improvement(NamedTuple):
 
 
 class ShapeSums(NamedTuple):
-    """[bins, regions]: of w, w e1 and w e2."""
+    """[bins, regions]: of w, w e1, w e2 and w |e|²."""
 
     weight: np.ndarray
     e1: np.ndarray
     e2: np.ndarray
+    square: np.ndarray
 
 
 class Products(NamedTuple):
-    """[bins, regions], for some template p of the shapes: of w p1, w p2, w p.e and (w p.e)²."""
+    """[bins, regions], for some template p of the shapes: of w p1, w p2, w p.e, (w p.e)²
+    and w |p|²."""
 
     p1: np.ndarray
     p2: np.ndarray
     product: np.ndarray
     product_squared: np.ndarray
+    power: np.ndarray
 
 
 class Templates(NamedTuple):
@@ -54,6 +59,7 @@ class Templates(NamedTuple):
     radial_e1: Products  # toward the neighbours, in one component
     radial_e2: Products
     linear: Products | None
+    unrelated: Products | None  # toward galaxies that are close only on the sky
 
 
 class Trend(NamedTuple):
@@ -81,13 +87,17 @@ class Confidence(NamedTuple):
     root_kappa: np.ndarray
 
 
-class Pairs(NamedTuple):
-    """[bins, regions, rings], over pairs of a shape and a tracer: of w, and of w times the radial
-    ellipticity before and after the prediction is subtracted."""
+class Radial(NamedTuple):
+    """[bins, regions], over a sample of the shapes. T points toward the tracers at 5 to 20 Mpc/h,
+    and S toward randoms that no prediction has seen."""
 
-    weight: np.ndarray
-    before: np.ndarray
-    after: np.ndarray
+    shapes: ShapeSums
+    observed: Products  # with T as the template
+    predicted: np.ndarray  # of w T.e_ia
+    selection: np.ndarray  # of w S.e_ia
+    selection_squared: np.ndarray
+    selection_power: np.ndarray  # of w |S|²
+    predicted_power: np.ndarray  # of w |e_ia|²
 
 
 class Observed(NamedTuple):
@@ -99,7 +109,7 @@ class Observed(NamedTuple):
     trends: dict[str, Trend]
     calibration: Calibration
     confidence: Confidence
-    pairs: Pairs
+    radial: Radial
 
 
 class Sums(NamedTuple):
@@ -123,6 +133,6 @@ def added(first: Sums, second: Sums) -> Sums:
     return _each_array(np.add, first, second)
 
 
-def of_bins(sums: Sums, bins: list[int]) -> Sums:
+def of_bins(sums: AnySums, bins: list[int]) -> AnySums:
     """The sums over the galaxies of some bins, without the bin axis."""
     return _each_array(lambda values: values[bins].sum(axis=0), sums)

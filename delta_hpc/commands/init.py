@@ -9,10 +9,11 @@ from typing import Any
 
 import yaml
 
-from delta_hpc.config import absolute_pattern
+from delta_hpc.config import REQUIRED, absolute_pattern
 from delta_hpc.errors import InputError
 from delta_hpc.ingest.cuts import Cut
 from delta_hpc.ingest.locate import RANDOMS, find_files
+from delta_hpc.ingest.pairing import Sample, samples_of, without_named_randoms
 from delta_hpc.ingest.presets import presets
 from delta_hpc.ingest.recognise import Layout, recognise
 
@@ -25,6 +26,9 @@ _OPTIONAL = {
     "weight": "check that this is the weight of the shape, and not one for clustering",
     "axis_ratio": "check that this is the minor over the major axis",
 }
+_MAGNIFICATION = (
+    "  # magnification_slope:  # s = dlog10 N / dm of the tracers; the lensing response needs it"
+)
 _COLUMNS_SHOWN = 40
 _FILES_SHOWN = 3
 
@@ -94,19 +98,91 @@ def _cut_lines(layout: Layout) -> list[str]:
 
     cuts = {cut: why for cut, why in layout.preset.get("where", {}).items() if applies(cut)}
     unsure = filter(applies, layout.preset.get("maybe", []))
+    lacking = [column for column in layout.preset.get("needs", []) if not layout.find(column)]
+    unmet = [f"the survey cuts on {column}, which these files lack" for column in lacking]
+    if why := layout.preset.get("required", {}).get("where"):
+        unmet.append(why)
     return [
         "  where:",
+        *(f"    - {REQUIRED}  # {why}" for why in unmet),
         *(f"    - {_text(cut)}  # {why}" for cut, why in cuts.items()),
         *(f"    # - {_text(cut)}  # often used; check it for your release" for cut in unsure),
     ]
 
 
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _calibration_lines(layout: Layout, keys: dict[str, Any]) -> list[str]:
+    """Text among `keys` names columns. A key whose columns are not all there refuses to load."""
+    lines = []
+    for key, value in keys.items():
+        if isinstance(value, dict):
+            lines += [f"{key}:", *_indented(_calibration_lines(layout, value))]
+            continue
+        wanted = value if isinstance(value, list) else [value]
+        found = [layout.find(each) if isinstance(each, str) else each for each in wanted]
+        if None in found:
+            # c1 and c2 may be null, and would then be left out without a word.
+            blank = REQUIRED if key in ("c1", "c2") else "null"
+            lacking = wanted[found.index(None)]
+            lines.append(f"{key}: {blank}  # REQUIRED: the survey's calibration needs {lacking}")
+        else:
+            lines.append(f"{key}: {_text(found if isinstance(value, list) else found[0])}")
+    return lines
+
+
+def _shape_lines(layout: Layout) -> list[str]:
+    required = layout.preset.get("required", {})
+    calibration = _calibration_lines(layout, layout.preset.get("calibration", {}))
+    calibration += [
+        f"{key}: {REQUIRED}  # {why}" for key, why in required.items() if key != "where"
+    ]
+    return [
+        *(f"  # {note}" for note in layout.preset.get("notes", [])),
+        *_mapping_lines("shape", layout),
+        *_indented(_indented(calibration)),
+    ]
+
+
+def _file_lines(files: list[Path], folders: list[Path]) -> list[str]:
+    files = sorted(files, key=str)
+    around = [folder for folder in folders if folder in files[0].parents]
+    whole = [f for f in around if find_files([glob.escape(str(f))], "FILE").tables == files]
+    return ["  files:", *(f"    - {_text(pattern)}" for pattern in _patterns(whole[:1] or files))]
+
+
+def _selection_lines(sample: Sample) -> list[str]:
+    """The keys `weight` and `randoms`."""
+    galaxies, randoms = sample
+    weight = galaxies.find(galaxies.preset.get("weight", []))
+    lines = [f"  weight: {_text(weight)}  # as a neighbour"] if weight else []
+    if randoms is None:
+        return (
+            lines if galaxies.is_box else [*lines, "  # randoms: {files: [...]}  # if you have any"]
+        )
+    inner = _file_lines(randoms.files, []) + _mapping_lines("position", randoms)
+    own_weight = randoms.find(galaxies.preset.get("weight", ["weight", "w"]))
+    if weight:
+        inner.append(f"  weight: {_text(own_weight or weight)}")
+    elif own_weight:
+        inner.append(f"  # weight: {_text(own_weight)}  # the galaxies may then need theirs too")
+    title = "  randoms:  # paired by name. Repeat any cut on position or redshift in their `where`"
+    return [*lines, title, *_indented(inner)]
+
+
+def _tracer_lines(samples: list[Sample]) -> list[str]:
+    lines = ["tracers:  # only neighbours. To predict one of them, swap it with the catalog"]
+    for sample in samples:
+        own = _source_lines("catalog", sample.galaxies, False, [])[1:] + _selection_lines(sample)
+        lines += [f"  - {own[0].strip()}", *_indented(own[1:])]
+    return lines if samples else []
+
+
 def _source_lines(key: str, layout: Layout, with_shape: bool, folders: list[Path]) -> list[str]:
     preset = layout.preset
-    files = sorted(layout.files, key=str)
-    whole = [f for f in folders if find_files([glob.escape(str(f))], "FILE").tables == files]
-    lines = [f"{key}:  # {preset['title']}", "  files:"]
-    lines += [f"    - {_text(pattern)}" for pattern in _patterns(whole[:1] or files)]
+    lines = [f"{key}:  # {preset['title']}", *_file_lines(layout.files, folders)]
     if preset.get("table") in layout.tables:
         lines.append(f"  table: {preset['table']}")
     if key == "catalog" and (identifier := layout.find(preset.get("id", []))):
@@ -116,8 +192,7 @@ def _source_lines(key: str, layout: Layout, with_shape: bool, folders: list[Path
         lines += _box_lines(layout)
     lines += _cut_lines(layout)
     if with_shape:
-        lines += [f"  # {note}" for note in preset.get("notes", [])]
-        lines += _mapping_lines("shape", layout)
+        lines += _shape_lines(layout)
     if not layout.is_known:
         names = [json.dumps(name[:80])[1:-1] for name in layout.column_units]
         lines.append(f"  # Columns: {', '.join(names[:_COLUMNS_SHOWN])}")
@@ -148,6 +223,7 @@ def propose_config(paths: Sequence[str], surveys: Sequence[str] = ()) -> str:
     """The text of a config. Paths in it are absolute, so it can be saved anywhere."""
     forced = _forced(surveys)
     found = find_files([absolute_pattern(path, Path.cwd()) for path in paths], "FILE")
+    found, named_randoms = without_named_randoms(found)
     layouts = recognise(found, forced)
     if not layouts:
         raise InputError(f"No table was found in {', '.join(paths[:_FILES_SHOWN])}.")
@@ -159,8 +235,13 @@ def propose_config(paths: Sequence[str], surveys: Sequence[str] = ()) -> str:
     shapes = _first([each for each in layouts if not each.has_distances])
     folders = [Path(path).absolute() for path in paths if Path(path).is_dir()]
     lines = ["output: runs/alignments  # relative to this file"]
+    samples = samples_of(catalog, found, named_randoms) if catalog else []
     if catalog:
-        lines += _source_lines("catalog", catalog, not shapes and catalog.has_shapes, folders)
+        with_shape = not shapes and catalog.has_shapes
+        lines += _source_lines("catalog", samples[0].galaxies, with_shape, folders)
+        lines += _selection_lines(samples[0])
+        lines += [] if catalog.is_box else [_MAGNIFICATION]
+        lines += _tracer_lines(samples[1:])
     else:
         lines += [
             "catalog:  # REQUIRED: these files have no redshifts. Give init some that do.",
@@ -178,6 +259,14 @@ def propose_config(paths: Sequence[str], surveys: Sequence[str] = ()) -> str:
         if other is not catalog and other is not shapes:
             title = other.preset["title"]
             lines.append(f"# Left out, since their columns differ: {_names(other.files)} ({title})")
-    if randoms := sorted(path for path, reason in found.skipped.items() if reason == RANDOMS):
-        lines.append(f"# Left out, since they are randoms and not galaxies: {_names(randoms)}")
+    used = {path for sample in samples for layout in sample if layout for path in layout.files}
+    if catalog and (overlapping := sorted(set(catalog.files) - used)):
+        lines.append(f"# Left out, since they overlap a sample above: {_names(overlapping)}")
+    randoms = {path for path, reason in found.skipped.items() if reason == RANDOMS}
+    randoms.update(named_randoms.files if named_randoms else [])
+    if unpaired := sorted(randoms - used):
+        lines.append(f"# Left out, since they are randoms and not galaxies: {_names(unpaired)}")
+        lines.append(
+            "# If they are a sample's above, and have distances, give them as its randoms."
+        )
     return "\n".join([*lines, "cosmology: desi", "train: {folds: 2, seed: 0}", ""])

@@ -19,10 +19,10 @@ from delta_hpc.data.folds import TENTHS, FoldMap
 from delta_hpc.data.schema import WIDE_TERMS
 from delta_hpc.data.subsets import Subset, split_rows
 from delta_hpc.data.survey_tiles import SurveyTiles, most_survey_tiles
-from delta_hpc.graph.direct import DirectGraph
+from delta_hpc.graph.direct import Candidates, DirectGraph
 from delta_hpc.graph.margins import HOPS, find_margin
 from delta_hpc.graph.scene import Scene
-from delta_hpc.graph.wide import SHELLS
+from delta_hpc.graph.shells import SHELLS
 from delta_hpc.ingest.build import expected_rows
 from delta_hpc.training import budget
 from delta_hpc.workflow.layout import no_commits
@@ -115,7 +115,7 @@ def _margin(catalog: Columns | None, method: Method, tiles: _Tiles, galaxies: in
     """[HOPS]: the tracers within each hop, as a share of a tile's targets."""
     if catalog and tiles.sample:
         rows = min(tiles.rows, budget.CPU_TILE_ROWS)
-        scene = Scene.of(catalog, DirectGraph(catalog, method.neighbourhood))
+        scene = Scene.of(catalog, DirectGraph(Candidates(catalog, method.neighbourhood)))
         sizes = np.sum([find_margin(scene, each).sizes for each in tiles.sample(rows)], axis=0)
         # A margin is a surface, so its share falls as the tile's side grows.
         shares = (sizes[1:] / sizes[0] - 1) * (rows / tiles.rows) ** (1 / 3)
@@ -173,9 +173,9 @@ def _compute_lines(run: Run, catalog: Columns | None, galaxies: int) -> dict[str
     }
 
 
-def expected_disk(run: Run, galaxies: int) -> Disk:
+def expected_disk(run: Run, galaxies: int, in_files: dict[str, int]) -> Disk:
     """Of a whole run."""
-    size = Size(run.config, run.method, galaxies)
+    size = Size(run.config, run.method, galaxies, in_files)
     each = [stage.disk(size) for stage in chain(RUN, run.config)]
     return Disk(
         size_bytes=sum(disk.size_bytes for disk in each),
@@ -197,9 +197,9 @@ def describe_plan(config: Config) -> str:
     lines["stages"] = f"{', '.join(waiting) or 'none'} to do"
 
     catalog = run.store("ingest") if states["ingest"].done else None
-    galaxies = catalog.rows if catalog else rows["catalog.files"]
+    galaxies = int(catalog.census.galaxies.sum()) if catalog else rows["catalog.files"]
     lines |= _compute_lines(run, catalog, galaxies)
-    disk = expected_disk(run, galaxies)
+    disk = expected_disk(run, galaxies, rows)
     scratch = _in_units(disk.scratch_bytes)
     lines["disk"] = f"{_in_units(disk.size_bytes)}, and {scratch} more during ingest"
     if catalog:

@@ -76,11 +76,11 @@ def in_memory(space: Space, chunk_rows: int = CHUNK_ROWS, **arrays: np.ndarray) 
     rows = len(next(iter(columns.values())))
 
     def in_chunks(values: np.ndarray) -> list[np.ndarray]:
-        return np.split(values, range(chunk_rows, rows, chunk_rows))
+        return np.split(values, range(chunk_rows, rows, chunk_rows)) if rows else []
 
     if Column.POSITION in columns:
         boxes = map(bounding_box, in_chunks(columns[Column.POSITION]))
-        columns[Index.BOUNDS] = np.array(list(boxes))
+        columns[Index.BOUNDS] = np.array(list(boxes)).reshape(-1, 2, 3)
     if Column.CELL in columns:
         chunks = zip(in_chunks(columns[Column.CELL]), in_chunks(columns[Column.WEIGHT]))
         counts = [Census.of_chunk(number, *chunk).to_array() for number, chunk in enumerate(chunks)]

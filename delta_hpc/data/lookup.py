@@ -15,6 +15,8 @@ def rows_with_ids(catalog: Columns, wanted: list[str], key: str) -> np.ndarray:
     for chunk in range(catalog.chunks):
         ids = pa.array(catalog.chunk(Column.ID, chunk).tolist()).cast(pa.string())
         chosen = pc.is_in(ids, pa.array(wanted)).to_numpy(zero_copy_only=False)
+        if Column.IS_TARGET in catalog:
+            chosen = chosen & catalog.chunk(Column.IS_TARGET, chunk)
         found.append(catalog.rows_of_chunk(chunk)[chosen])
     rows = np.concatenate(found)
     if unknown := set(wanted) - set(map(str, catalog.take(Column.ID, rows).tolist())):

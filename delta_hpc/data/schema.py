@@ -18,8 +18,13 @@ from delta_hpc.geometry.space import Space
 
 STORE_FORMAT = Format()
 STORE = "store.zarr"  # a store's name in its stage's folder
+# Beside a catalog store: points that follow the survey's selection and nothing else. Each has the
+# columns POSITION, TRACER_WEIGHT and STAND_IN, and the index BOUNDS.
+RANDOMS = "randoms.zarr"
+SPARE_RANDOMS = "spare_randoms.zarr"  # no prediction sees these, so they can test it
 ZARR_METADATA = "zarr.json"  # every other file of a store is a chunk
 CHUNK_ROWS = 2**16
+NO_BIN = -1
 
 
 class Column(StrEnum):
@@ -36,10 +41,17 @@ class Column(StrEnum):
     WEIGHT = "weight"  # [N] of the shape; 0 without one
     TRUTH = "truth"  # [N, 2] a mock's noise-free ellipticity
     GROUP = "group"  # [N] an index into `Attributes.groups`
+    BIN = "bin"  # [N] int16: see `Attributes.bins`
+    SHAPE_ID = "shape_id"  # [N] its ID in a second survey; only meaningful where it has a shape
+    TRACER_WEIGHT = "tracer_weight"  # [N] float32, as a neighbour, with a mean of 1
+    IS_TARGET = "is_target"  # [N] bool; only if some rows are tracers and nothing more
+    # The stores of randoms.
+    STAND_IN = "stand_in"  # [N] bool: a galaxy's place on the sky, at another distance
     # The graph store.
     NEIGHBOURS = "neighbours"  # [N, k] int32 rows of the tracers, nearest first; -1 for none
     DENSITY = "density"  # [N] in (h/Mpc)³
     WIDE = "wide"  # [N, 3, shells]: see WIDE_COUNT and WIDE_QUADRUPOLE
+    SELECTION = "selection"  # [N, 2, shells] the mean spin-2 direction to each shell's randoms
 
 
 # The second axis of `Column.WIDE`.
@@ -60,13 +72,17 @@ class Census(NamedTuple):
 
     chunk: np.ndarray
     cell: np.ndarray
-    galaxies: np.ndarray
+    galaxies: np.ndarray  # that are targets
     shapes: np.ndarray
     weight: np.ndarray  # of the shapes
 
     @classmethod
-    def of_chunk(cls, chunk: int, cell: np.ndarray, weight: np.ndarray) -> Self:
-        """The census of one chunk, from each row's cell and shape weight."""
+    def of_chunk(
+        cls, chunk: int, cell: np.ndarray, weight: np.ndarray, is_target: np.ndarray | None = None
+    ) -> Self:
+        """The census of one chunk's targets, from each row's cell and shape weight."""
+        if is_target is not None:
+            cell, weight = cell[is_target], weight[is_target]
         cells, entry, galaxies = np.unique(cell, return_inverse=True, return_counts=True)
         return cls(
             chunk=np.full(len(cells), chunk),
@@ -110,6 +126,11 @@ class Attributes:
     property_mean: list[float] = field(default_factory=list)
     property_spread: list[float] = field(default_factory=list)
     groups: list[str] = field(default_factory=list)
+    safe_group_column: str | None = None  # their column, in lower case, if e_ia may follow it
+    # The edges of each binned column, in the config's order. `Column.BIN` counts through their
+    # crossing with the last column fastest, and is NO_BIN outside any of them.
+    bins: list[tuple[str, list[float]]] = field(default_factory=list)
+    stand_in_share: float = 0.0  # of the weight of a store of randoms
 
     @classmethod
     def read(cls, store: Path) -> Self:
@@ -141,6 +162,11 @@ class Predicted(StrEnum):
     ID = "id"
     FOLD = "fold"
     HAS_SHAPE = "has_shape"
+    E1 = "e1"
+    E2 = "e2"
+    WEIGHT = "weight"
+    SHAPE_ID = "shape_id"
+    GROUP = "group"
     ANGLE_RAD = "angle_rad"
     KAPPA = "kappa"
     ROW = "row"  # in the stores
@@ -151,7 +177,6 @@ class Ellipticity(StrEnum):
 
     IA = "ia"
     LINEAR = "linear"
-    CLEAN = "clean"
 
 
 def ellipticity_columns(name: str) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from delta_hpc.data.schema import Column
 
 
 class Subset:
-    """The rows in `cells`, or those of them that have shapes, in the order of the store."""
+    """The targets in `cells`, or those of them that have shapes, in the order of the store."""
 
     def __init__(self, catalog: Columns, cells: np.ndarray, *, with_shapes: bool) -> None:
         self.catalog = catalog
@@ -30,9 +30,16 @@ class Subset:
             chosen = np.isin(self.catalog.chunk(Column.CELL, chunk), self.cells)
             if self.with_shapes:
                 chosen &= self.catalog.chunk(Column.WEIGHT, chunk) > 0
+            elif Column.IS_TARGET in self.catalog:
+                chosen &= self.catalog.chunk(Column.IS_TARGET, chunk)
             rows = np.flatnonzero(chosen) + chunk * self.catalog.chunk_rows
             found.append(rows[max(start - first[chunk], 0) : stop - first[chunk]])
         return np.concatenate(found)
+
+    def stretch(self, number: int, count: int, most_rows: int) -> np.ndarray:
+        """The first `most_rows` rows of one of `count` equal runs."""
+        start, stop = (len(self) * edge // count for edge in (number, number + 1))
+        return self.rows(start, min(stop, start + most_rows))
 
 
 def split_rows(rows: np.ndarray, most_rows: int) -> list[np.ndarray]:

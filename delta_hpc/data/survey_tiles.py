@@ -24,7 +24,9 @@ class SurveyTiles:
     def __init__(self, catalog: Columns) -> None:
         self.catalog = catalog
         cells, census = catalog.attributes.cells, catalog.census
-        level = cells.finest_level(np.unique(census.cell), most_survey_tiles(catalog.rows))
+        level = cells.finest_level(
+            np.unique(census.cell), most_survey_tiles(int(census.galaxies.sum()))
+        )
         self.grid = cells.at(level)
         self._tile_of_entry = cells.parents(census.cell, level)
         tiles, place = np.unique(self._tile_of_entry, return_inverse=True)

@@ -4,9 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-Shear = tuple[float, float]
-NO_SHEAR: Shear = (0.0, 0.0)
-
 
 @dataclass(frozen=True)
 class Space:
@@ -21,17 +18,12 @@ class Space:
     def coordinates(self) -> tuple[str, str, str]:
         return ("ra", "dec", "redshift") if self.sky else ("x", "y", "z")
 
-    def axes(self, position: np.ndarray, shear: Shear = NO_SHEAR) -> np.ndarray:
+    def axes(self, position: np.ndarray) -> np.ndarray:
         """[n, 3, 3]: the two sky axes and the line of sight of each galaxy, as rows.
 
-        A box has one set for all, so n is 1 there. With `shear`, offsets projected on these axes
-        come out as lensing would show them.
+        A box has one set for all, so n is 1 there.
         """
-        axes = _north_east_up(position) if self.sky else np.eye(3)[None]
-        if shear == NO_SHEAR:
-            return axes
-        g1, g2 = shear
-        return np.array([[1 + g1, g2, 0], [g2, 1 - g1, 0], [0, 0, 1]]) @ axes
+        return _north_east_up(position) if self.sky else np.eye(3)[None]
 
 
 def _north_east_up(position: np.ndarray) -> np.ndarray:

@@ -1,69 +1,89 @@
-"""A graph that is searched as it is read, for small patches and for sheared positions."""
+"""A graph that is searched as it is read, for small patches of a catalog that has been altered."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from delta_hpc.constants import scientific
 from delta_hpc.data.columns import Columns
 from delta_hpc.data.schema import Column
-from delta_hpc.geometry.space import NO_SHEAR, Shear
 from delta_hpc.graph.margins import edge_geometry
 from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.search import find_neighbours
-from delta_hpc.graph.wide import wide_quadrupoles
 
-MAX_SHEAR = scientific(0.05)
+MOST_STRETCH = scientific(0.1)  # of any separation
+
+
+class Shortlist(NamedTuple):
+    candidates: np.ndarray  # [n, m] rows, nearest first; -1 for none
+    rows: np.ndarray  # the n galaxies, and then each of their candidates once
+    places: np.ndarray  # [n, m] where the candidates are in `rows`
+
+
+class Candidates:
+    """More than the k nearest of each galaxy, found once and kept.
+
+    A stretch of a tenth reorders neighbours within 35% of the volume, so 2k + 8 nearly always
+    hold the new k nearest. They also do when a fifth of the tracers is hidden.
+    """
+
+    def __init__(self, catalog: Columns, neighbourhood: Neighbourhood) -> None:
+        self.catalog = catalog
+        self.neighbourhood = neighbourhood
+        self._known = np.empty(0, np.int64)
+        self._table = np.empty((0, 2 * neighbourhood.k + 8), np.int32)
+        self._shortlists: dict[bytes, Shortlist] = {}
+
+    def of(self, rows: np.ndarray) -> Shortlist:
+        """Each alteration of a patch asks for the same rows again."""
+        key = rows.astype(np.int64).tobytes()
+        if key not in self._shortlists:
+            candidates = self._search(rows)
+            others, places = np.unique(np.maximum(candidates, 0), return_inverse=True)
+            self._shortlists[key] = Shortlist(
+                candidates, np.concatenate([rows, others]), (len(rows) + places).astype(np.int32)
+            )
+        return self._shortlists[key]
+
+    def _search(self, rows: np.ndarray) -> np.ndarray:
+        new = np.setdiff1d(rows, self._known)
+        limit = self.neighbourhood.max_distance
+        reach = None if limit is None else limit / (1 - MOST_STRETCH)
+        found, _ = find_neighbours(self.catalog, new, self._table.shape[1], reach)
+        at = self._known.searchsorted(new)
+        self._known = np.insert(self._known, at, new)
+        self._table = np.insert(self._table, at, found, axis=0)
+        return self._table[self._known.searchsorted(rows)]
 
 
 class DirectGraph(Columns):
-    """Neighbours and quadrupoles as they would be under a constant `shear`, which may be changed.
-
-    A shear of 0.05 reorders neighbours within 35% of the volume, so 2k + 8 candidates nearly
-    always hold the new k nearest. They are found once, for all shears.
-    """
+    """The neighbours at the positions that `seen` gives, without the rows that are `hidden`."""
 
     def __init__(
         self,
-        targets: Columns,
-        neighbourhood: Neighbourhood,
-        shear: Shear = NO_SHEAR,
-        tracers: Columns | None = None,
+        candidates: Candidates,
+        seen: Columns | None = None,
+        hidden: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> None:
-        columns = [Column.NEIGHBOURS, Column.WIDE] if neighbourhood.wide else [Column.NEIGHBOURS]
-        super().__init__(dict.fromkeys(columns), targets.attributes)
-        self.targets = targets
-        self.tracers = tracers or targets
-        self.neighbourhood = neighbourhood
-        self.shear = shear
-        self._known = np.empty(0, np.int64)
-        self._candidates = np.empty((0, 2 * neighbourhood.k + 8), np.int32)
+        super().__init__({Column.NEIGHBOURS: None}, candidates.catalog.attributes)
+        self.candidates = candidates
+        self.seen = seen or candidates.catalog
+        self.hidden = hidden
 
-    def _candidates_of(self, rows: np.ndarray) -> np.ndarray:
-        new = np.setdiff1d(rows, self._known)
-        limit = self.neighbourhood.max_distance
-        reach = None if limit is None else limit / (1 - MAX_SHEAR)
-        count = self._candidates.shape[1]
-        found, _ = find_neighbours(self.targets, new, count, reach, tracers=self.tracers)
-        at = self._known.searchsorted(new)
-        self._known = np.insert(self._known, at, new)
-        self._candidates = np.insert(self._candidates, at, found, axis=0)
-        return self._candidates[self._known.searchsorted(rows)]
-
-    def _sheared_squares(self, rows: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    def _squares(self, shortlist: Shortlist) -> np.ndarray:
         """[n, candidates]: squared separations in (Mpc/h)²."""
-        others, places = np.unique(np.maximum(candidates, 0), return_inverse=True)
-        own = self.targets.take(Column.POSITION, rows)
-        position = np.concatenate([own, self.tracers.take(Column.POSITION, others.astype(int))])
-        table = (len(rows) + places).astype(np.int32)
-        axes = self.space.axes(own, self.shear)
-        squares, _ = edge_geometry(position, table, axes, float(self.space.period), 0)
+        position = self.seen.take(Column.POSITION, shortlist.rows)
+        period = float(self.space.period)
+        squares, _ = edge_geometry(position, shortlist.places, np.eye(3)[None], period, 0)
         return squares[:, :, 0]
 
     def take(self, column: Column, rows: np.ndarray) -> np.ndarray:
-        limit = self.neighbourhood.max_distance
-        if column == Column.WIDE:
-            return wide_quadrupoles(self.targets, rows, limit, self.shear, tracers=self.tracers)
-        candidates = self._candidates_of(rows)
-        squares = self._sheared_squares(rows, candidates)
-        candidates = np.where(squares <= (limit or np.inf) ** 2, candidates, -1)
-        order = np.where(candidates < 0, np.inf, squares).argsort(axis=1, kind="stable")
-        return np.take_along_axis(candidates, order[:, : self.neighbourhood.k], axis=1)
+        neighbourhood = self.candidates.neighbourhood
+        shortlist = self.candidates.of(rows)
+        candidates, squares = shortlist.candidates, self._squares(shortlist)
+        usable = (candidates >= 0) & (squares <= (neighbourhood.max_distance or np.inf) ** 2)
+        if self.hidden:
+            usable &= ~self.hidden(candidates.astype(np.int64))
+        order = np.where(usable, squares, np.inf).argsort(axis=1)
+        return np.take_along_axis(np.where(usable, candidates, -1), order[:, : neighbourhood.k], 1)

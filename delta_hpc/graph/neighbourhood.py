@@ -8,3 +8,5 @@ class Neighbourhood:
     k: int
     max_distance: float | None  # Mpc/h
     wide: bool  # whether it uses the wide quadrupoles
+    rings: bool = False  # whether their shells are rings across the line of sight, or spheres
+    selection: bool = False  # whether it uses the tracers' weights, and subtracts the randoms

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from delta_hpc.data.columns import Columns
+from delta_hpc.graph.neighbourhood import Neighbourhood
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,15 @@ class Points:
 class Scene:
     targets: Points
     tracers: Points
+    neighbourhood: Neighbourhood | None = None  # of the graphs, if they allow for a selection
 
     @classmethod
-    def of(cls, catalog: Columns, graph: Columns) -> Self:
+    def of(
+        cls, catalog: Columns, graph: Columns, neighbourhood: Neighbourhood | None = None
+    ) -> Self:
         """A catalog in which every galaxy is both."""
         galaxies = Points(catalog, graph)
-        return cls(galaxies, galaxies)
+        return cls(galaxies, galaxies, neighbourhood)
 
     @property
     def targets_are_tracers(self) -> bool:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from delta_hpc.data.schema import Column
-from delta_hpc.geometry.space import NO_SHEAR, Shear
 from delta_hpc.graph.margins import edge_geometry, find_margin
 from delta_hpc.graph.scene import Scene
+from delta_hpc.graph.selection import subtract_from_edges
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class Tile:
 
     Its nodes are the targets, and then the tracers one hop away, two hops away, and so on. All but
     the last hop have edges: those are the first m nodes. Offsets are on the axes of the node that
-    receives the edge.
+    receives the edge. For a model that allows for the selection, `spin2` and `wide` have it taken
+    out, and are weighted by the tracers' weights.
     """
 
     sizes: list[int]  # how many nodes lie within 0, 1, 2, ... hops: n first, and all last
@@ -29,8 +30,8 @@ class Tile:
     wide: Tensor | None  # [n, 3, shells] as `Column.WIDE`
 
 
-def cut_tile(scene: Scene, rows: np.ndarray, shear: Shear = NO_SHEAR) -> Tile:
-    """The tile of the targets `rows`, with offsets as they would look under `shear`."""
+def cut_tile(scene: Scene, rows: np.ndarray) -> Tile:
+    """The tile of the targets `rows`."""
     targets, tracers = scene.targets, scene.tracers
     margin = find_margin(scene, rows)
 
@@ -39,10 +40,16 @@ def cut_tile(scene: Scene, rows: np.ndarray, shear: Shear = NO_SHEAR) -> Tile:
         return np.concatenate([own, tracers.catalog.take(column, margin.rows)])
 
     position, space = of_nodes(Column.POSITION), tracers.catalog.space
-    axes = space.axes(position[: len(margin.neighbours)], shear)
+    axes = space.axes(position[: len(margin.neighbours)])
     squares, spin2 = edge_geometry(
         position, margin.neighbours, axes, float(space.period), len(rows)
     )
+    if scene.neighbourhood and scene.neighbourhood.selection:
+        if Column.SELECTION in targets.graph:
+            selection = targets.graph.take(Column.SELECTION, rows)
+            subtract_from_edges(spin2, squares, selection, scene.neighbourhood.rings)
+        if Column.TRACER_WEIGHT in tracers.catalog:
+            spin2 *= of_nodes(Column.TRACER_WEIGHT)[margin.neighbours[: len(rows)], None]
     properties = wide = None
     if Column.PROPERTIES in targets.catalog:
         properties = torch.from_numpy(of_nodes(Column.PROPERTIES))

@@ -1,10 +1,4 @@
-"""Wide quadrupoles: the tidal field beyond the k nearest neighbours.
-
-For each galaxy and shell s: the count sum_j t_s(r), and the quadrupole
-sum_j t_s(r) (dx + i dy)² / r², on the galaxy's own sky axes. t_s is a tent, linear in r², that
-rises from one knot to the next and falls to the one after. With sharp edges instead, rounding
-could move a pair between shells, and the prediction would jump.
-"""
+"""Sums over the tracers in shells around some targets: finding the pairs, a cell at a time."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,18 +11,18 @@ from delta_hpc.constants import scientific
 from delta_hpc.data.columns import Columns, bounding_box, in_memory
 from delta_hpc.data.schema import WIDE_TERMS, Column
 from delta_hpc.errors import DeltaError
-from delta_hpc.geometry.space import NO_SHEAR, Shear, Space
+from delta_hpc.geometry.space import Space
 from delta_hpc.graph.nearby import gather
+from delta_hpc.graph.shells import KNOTS, SHELLS, rings, spheres
 from delta_hpc.ops import numba_shells
+from delta_hpc.ops.shell_table import Shells, plain_shell_sums
 
-KNOTS = np.array(scientific([0, 1, 2, 4, 7, 12, 20, 30, 40]), float)  # Mpc/h
-SHELLS = len(KNOTS) - 2
 CELLS_TO_REACH = 2
 COLUMNS = (2 * CELLS_TO_REACH + 1) ** 2
 # A cell with more galaxies is summed in this many clumps, so a pile-up costs linear time.
 MOST_PER_CELL = scientific(8192)
 
-# (*CellPairs, squared knots) -> [n, 3, shells]
+# (*CellPairs, Shells) -> [n, 3, shells]
 ShellKernel = Callable[..., np.ndarray]
 
 
@@ -53,15 +47,16 @@ def _starts(sorted_cells: np.ndarray) -> np.ndarray:
 
 
 def _clumped(points: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Points with a weight: one each, but in crowded cells the centres of runs of them."""
+    """[m, 4] points with a weight as they are, but in crowded cells the centres of runs of them."""
     starts = _starts(cells)
     counts = np.diff(starts)
     if counts.max() <= MOST_PER_CELL:
-        return np.column_stack([points, np.ones(len(points))]), cells
+        return points, cells
     place = np.arange(len(cells)) - np.repeat(starts[:-1], counts)
     first = np.flatnonzero(place % np.repeat(-(-counts // MOST_PER_CELL), counts) == 0)
-    weight = np.diff(first, append=len(cells))
-    return np.column_stack([np.add.reduceat(points, first) / weight[:, None], weight]), cells[first]
+    clumps = np.add.reduceat(points, first)
+    clumps[:, :3] /= np.diff(first, append=len(cells))[:, None]
+    return clumps, cells[first]
 
 
 class CellPairs(NamedTuple):
@@ -75,7 +70,7 @@ class CellPairs(NamedTuple):
 
 
 def cell_pairs(
-    position: np.ndarray, tracers: Columns, reach: float, shear: Shear = NO_SHEAR
+    position: np.ndarray, tracers: Columns, reach: float, weighted: bool = False
 ) -> Iterator[tuple[np.ndarray, CellPairs]]:
     """The order of targets at [n, 3] `position`, and batches of pairs within `reach` Mpc/h."""
     cell_size = reach / CELLS_TO_REACH
@@ -92,51 +87,57 @@ def cell_pairs(
 
     order, cells = by_cell(position)
     targets, starts = position.take(order, axis=0), _starts(cells)
-    axes = np.ascontiguousarray(tracers.space.axes(targets, shear), np.float32)
+    axes = np.ascontiguousarray(tracers.space.axes(targets), np.float32)
     for nearby in gather(tracers, low, high):
         tracer_order, tracer_cells = by_cell(nearby.image)
-        points, tracer_cells = _clumped(nearby.image.take(tracer_order, axis=0), tracer_cells)
+        points = np.ones((len(tracer_order), 4))
+        points[:, :3] = nearby.image.take(tracer_order, axis=0)
+        if weighted and Column.TRACER_WEIGHT in tracers:
+            points[:, 3] = tracers.take(Column.TRACER_WEIGHT, nearby.rows)[tracer_order]
+        points, tracer_cells = _clumped(points, tracer_cells)
         spans = _spans(cells[starts[:-1]], tracer_cells, nz, ny * nz)
         yield order, CellPairs(targets, axes, starts, points, spans)
 
 
-def wide_quadrupoles(
-    targets: Columns,
-    rows: np.ndarray,
-    max_distance: float | None,
-    shear: Shear = NO_SHEAR,
+def shell_sums(
+    position: np.ndarray,
+    tracers: Columns,
+    shells: Shells,
+    weighted: bool,
     kernel: ShellKernel = numba_shells.shell_sums,
-    tracers: Columns | None = None,
 ) -> np.ndarray:
-    """[n, 3, SHELLS]: counts, and both parts of the quadrupoles, of `tracers` or of the others.
+    """[n, 3, shells]: counts, and both parts of the quadrupoles, around [n, 3] places.
 
-    A shell that reaches past `max_distance` Mpc/h, or half a periodic box, stays 0.
+    `weighted` uses the tracers' weights, if they have any.
     """
-    out = np.zeros((len(rows), WIDE_TERMS, SHELLS), np.float32)
-    limit = min(max_distance or np.inf, targets.space.period / 2 or np.inf)
-    knots = KNOTS[: KNOTS.searchsorted(limit, "right")]
-    shells = len(knots) - 2
-    if shells > 0 and len(rows):
-        position = targets.take(Column.POSITION, rows)
-        reach = knots[-1] / (1 - np.hypot(*shear))
-        for order, pairs in cell_pairs(position, tracers or targets, reach, shear):
-            out[order, :, :shells] += kernel(*pairs, (knots**2).astype(np.float32))
+    out = np.zeros((len(position), WIDE_TERMS, len(shells.table)), np.float32)
+    if out.size:
+        for order, pairs in cell_pairs(position, tracers, shells.reach, weighted):
+            out[order] += kernel(*pairs, shells)
     return out
 
 
 def shell_kernel(device: str) -> ShellKernel:
-    """The device's kernel. A GPU's must first agree with the CPU's on a small patch of sky."""
+    """The device's kernel. A GPU's must first agree with the plain sums on a small patch of sky."""
     if device == "cpu":
         return numba_shells.shell_sums
     from delta_hpc.ops import triton_shells
 
     kernel = partial(triton_shells.shell_sums, device)
-    position = 2000 + 60 * np.random.default_rng(0).random((200, 3)) ** 2
-    catalog, rows = in_memory(Space(sky=True), position=position), np.arange(len(position))
-    found = wide_quadrupoles(catalog, rows, None, kernel=kernel)
-    if not np.allclose(found, wide_quadrupoles(catalog, rows, None), rtol=1e-3, atol=1e-3):
-        raise DeltaError(
-            f"The wide quadrupoles on {device} differ from the CPU's, so that kernel is not used. "
-            "Run the graph stage with compute.device=cpu, and report `delta-hpc doctor`'s output."
-        )
+    rng = np.random.default_rng(0)
+    position = 2000 + 60 * rng.random((200, 3)) ** 2
+    weight = rng.random(len(position), np.float32)
+    catalog = in_memory(Space(sky=True), position=position, tracer_weight=weight)
+    axes = catalog.space.axes(position)
+    for shells in spheres(KNOTS[-1]), rings(KNOTS[-1], np.linspace(10, 40, SHELLS), peak=2):
+        expected = [
+            plain_shell_sums((position - place) @ own.T, weight, shells)
+            for place, own in zip(position, axes)
+        ]
+        found = shell_sums(position, catalog, shells, True, kernel)
+        if not np.allclose(found, expected, rtol=1e-3, atol=1e-3):
+            raise DeltaError(
+                f"The shell sums on {device} differ from the plain ones, so that kernel is not "
+                "used. Run the graph stage with compute.device=cpu, and report `delta-hpc doctor`."
+            )
     return kernel

@@ -7,21 +7,24 @@ from delta_hpc.config import Catalog, Shapes
 from delta_hpc.constants import scientific
 from delta_hpc.errors import InputError
 from delta_hpc.ingest import positions, properties, values
+from delta_hpc.ingest.binning import Axis, clean_bins
 from delta_hpc.ingest.cuts import Cut
 from delta_hpc.ingest.kept import Kept
 from delta_hpc.ingest.shapes import check_shape, clean_shape
 from delta_hpc.ingest.tally import Tally
+from delta_hpc.ingest.tracer_weights import check_tracer_weight, clean_tracer_weight
 
 MAX_GROUPS = 64
 MISSING_LABEL = scientific("(missing)")
 
 
-def needed_columns(source: Catalog | Shapes) -> tuple[str, ...]:
+def needed_columns(source: Catalog | Shapes, axes: tuple[Axis, ...]) -> tuple[str, ...]:
     cut_columns = [Cut.parse(cut).column for cut in source.where]
     names = [source.id, *properties.columns_of(source), *cut_columns]
-    names += source.shape.columns if source.shape else []
+    names += source.shape.columns + source.shape.calibration_columns if source.shape else []
+    names += [column for axis in axes for column in axis.columns]
     if isinstance(source, Catalog):
-        names = [*source.position.columns, *names, source.groups]
+        names = [*source.position.columns, *names, source.groups, source.weight]
         names += source.truth.columns if source.truth else []
         names += [source.duplicates.by] if source.duplicates else []
     elif source.position:
@@ -56,7 +59,9 @@ def _clean_catalog_extras(rows: Kept, catalog: Catalog) -> None:
         rows.cleaned["group"] = labels
 
 
-def clean(rows: Kept, source: Catalog | Shapes, line_of_sight: str) -> pa.Table:
+def clean(
+    rows: Kept, source: Catalog | Shapes, line_of_sight: str, axes: tuple[Axis, ...]
+) -> pa.Table:
     """The rows that pass the cuts and have a position."""
     _apply_cuts(rows, source)
     if isinstance(source, Catalog) and not source.position.sky:
@@ -65,10 +70,13 @@ def clean(rows: Kept, source: Catalog | Shapes, line_of_sight: str) -> pa.Table:
         positions.clean_sky(rows, source.position)
     if isinstance(source, Catalog) and source.position.redshift:
         positions.clean_redshift(rows, source.position.redshift)
+    if isinstance(source, Catalog) and source.weight:
+        clean_tracer_weight(rows, source.weight)
     if source.shape:
         e, weight = clean_shape(rows, source.shape, "shape", line_of_sight)
         rows.cleaned |= {"e1": e[:, 0], "e2": e[:, 1], "weight": weight}
     properties.clean_properties(rows, source)
+    clean_bins(rows, axes)
     if source.id:
         ids = values.identifiers(source.id, rows.saved[source.id], from_text=rows.block.from_text)
         if ids.null_count < len(ids):
@@ -100,3 +108,5 @@ def check_columns(source: Catalog | Shapes, tally: Tally) -> None:
     check_shape(source.shape, "shape", tally)
     if isinstance(source, Catalog):
         check_shape(source.truth, "truth", tally)
+        if source.weight:
+            check_tracer_weight(source.weight, tally)

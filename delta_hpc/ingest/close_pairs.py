@@ -36,21 +36,22 @@ class NearRepeats(NamedTuple):
 
 
 def _sample_rows(store: Columns) -> np.ndarray:
-    """All the rows within a few patches, which are spread through the catalog."""
-    if store.rows <= SAMPLE_ROWS:
-        return np.arange(store.rows)
+    """All the targets within a few patches, which are spread through the catalog."""
     census = store.census
+    targets = census.galaxies.sum()
     cells, entry = np.unique(census.cell, return_inverse=True)
     galaxies = np.bincount(entry, census.galaxies)
     before = galaxies.cumsum() - galaxies
-    chosen = np.zeros(len(cells), bool)
-    for start in np.arange(_PATCHES) * store.rows / _PATCHES:
+    chosen = np.full(len(cells), targets <= SAMPLE_ROWS)
+    for start in np.arange(_PATCHES) * targets / _PATCHES:
         first = before.searchsorted(start, "right") - 1
         chosen[first : before.searchsorted(before[first] + SAMPLE_ROWS / _PATCHES)] = True
     rows = [
         store.rows_of_chunk(chunk)[np.isin(store.chunk(Column.CELL, chunk), cells[chosen])]
         for chunk in map(int, np.unique(census.chunk[chosen[entry]]))
     ]
+    if Column.IS_TARGET in store:
+        rows = [part[store.take(Column.IS_TARGET, part)] for part in rows]
     return np.concatenate(rows)[: 16 * SAMPLE_ROWS]  # one cell may hold most of a catalog
 
 

@@ -21,6 +21,13 @@ def cast(ids: pa.ChunkedArray, type_name: str) -> pa.Array:
         ) from error
 
 
+def as_stored(ids: pa.ChunkedArray) -> np.ndarray:
+    """A null becomes 0, or empty text."""
+    if pa.types.is_string(ids.type):
+        return ids.fill_null("").to_numpy().astype(np.dtypes.StringDType())
+    return ids.fill_null(0).to_numpy()
+
+
 def with_ids_as(table: pa.Table, type_name: str) -> pa.Table:
     """The rows that have an ID, with the IDs in one type."""
     table = table.filter(table["id"].is_valid())

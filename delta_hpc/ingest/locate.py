@@ -12,7 +12,7 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
-from delta_hpc.config import Config
+from delta_hpc.config import Config, Files
 from delta_hpc.errors import InputError
 
 MAX_FILES = 1_000_000
@@ -160,10 +160,10 @@ class _Search:
             else:
                 yield from ((inner, False) for inner in self.walk(path, seen))
 
-    def why_skipped(self, path: Path, matched: bool) -> str | None:
+    def why_skipped(self, path: Path, matched: bool, wants_randoms: bool) -> str | None:
         if not matched and _is_hidden(path.name):
             return "hidden"
-        if _RANDOMS.fullmatch(path.name):
+        if _RANDOMS.fullmatch(path.name) and not wants_randoms:
             return RANDOMS
         if self.is_hats_extra(path):
             return "HATS margins and indexes"
@@ -183,7 +183,7 @@ def find_files(patterns: Iterable[str], key: str, output: Path | None = None) ->
             for path, matched in search.matches():
                 if len(tables) + len(skipped) >= MAX_FILES:
                     raise InputError(f"{key} matches over {MAX_FILES:,} files, which is the limit.")
-                if reason := search.why_skipped(path, matched):
+                if reason := search.why_skipped(path, matched, key.endswith("randoms.files")):
                     skipped[path] = reason
                     reasons.add(reason)
                     continue
@@ -214,7 +214,10 @@ def find_files(patterns: Iterable[str], key: str, output: Path | None = None) ->
 
 def find_inputs(config: Config) -> dict[str, Found]:
     """By the key of the config that names them."""
-    sources = {"catalog.files": config.catalog, "shapes.files": config.shapes}
+    sources: dict[str, Files | None] = {}
+    for key, each in config.galaxy_catalogs.items():
+        sources |= {f"{key}.files": each, f"{key}.randoms.files": each.randoms}
+    sources["shapes.files"] = config.shapes
     return {
         key: find_files(source.files, key, config.output)
         for key, source in sources.items()

@@ -17,7 +17,7 @@ from delta_hpc.cluster.tasks import Pool
 from delta_hpc.config import Shapes
 from delta_hpc.errors import InputError
 from delta_hpc.geometry.space import wrap
-from delta_hpc.ingest import ids, runs, zones
+from delta_hpc.ingest import ids, runs, shape_ids, zones
 from delta_hpc.ingest.batches import COORDINATES, DEC, PROPERTY, RA, REDSHIFT, Batches
 from delta_hpc.ingest.extent import check_units_are_stated_alike
 from delta_hpc.ingest.kept import DROPPED
@@ -44,23 +44,23 @@ class _Match:
         return [self.work / f"{name}-{i}.arrow" for i in range(len(self.batches))]
 
     def _keys(self, table: pa.Table) -> np.ndarray:
-        if self.shapes.id:
+        if self.shapes.matched_by_id:
             return ids.keys(table["id"].combine_chunks())
         ra, dec = runs.column(table, RA), runs.column(table, DEC)
         return zones.zone_keys(ra, dec, self.shapes.match_arcsec)
 
     def _with_comparable_ids(self, table: pa.Table) -> pa.Table:
-        return ids.with_ids_as(table, self.batches.id_type) if self.shapes.id else table
+        return ids.with_ids_as(table, self.batches.id_type) if self.shapes.matched_by_id else table
 
     def key_batch(self, batch: int) -> dict[str, Any]:
-        wanted = ["serial", "id"] if self.shapes.id else ["serial", *COORDINATES]
+        wanted = ["serial", "id"] if self.shapes.matched_by_id else ["serial", *COORDINATES]
         table = self._with_comparable_ids(self.batches.load(batch).select(wanted))
         runs.write_sorted(self.files("keyed")[batch], table, self._keys(table))
         return vars(self._extent(table))
 
     def _extent(self, table: pa.Table) -> Tally:
         tally = Tally()
-        if not self.shapes.id:
+        if not self.shapes.matched_by_id:
             tally.observe("RA", runs.column(table, RA))
             tally.observe("Dec", runs.column(table, DEC))
         elif len(table):
@@ -69,12 +69,12 @@ class _Match:
 
     def write_shard(self, shard: int) -> None:
         """On the sky a shard also holds the zone on either side, so each shape needs only one."""
-        margin = 0 if self.shapes.id else 2 << zones.RA_BITS
+        margin = 0 if self.shapes.matched_by_id else 2 << zones.RA_BITS
         start, stop = (*self.shard_starts, runs.MAX_KEY - margin)[shard : shard + 2]
         table = runs.read_range(self.files("keyed"), (start - margin, stop + margin))
-        tie_breaks = ["serial"] if self.shapes.id else [*COORDINATES, "serial"]
+        tie_breaks = ["serial"] if self.shapes.matched_by_id else [*COORDINATES, "serial"]
         table = table.take(runs.order(runs.column(table, "key"), table, tie_breaks))
-        if not self.shapes.id:  # of galaxies at one spot only the first can win a shape
+        if not self.shapes.matched_by_id:  # of galaxies at one spot only the first can win a shape
             moved = runs.firsts(runs.column(table, RA)) | runs.firsts(runs.column(table, DEC))
             table = table.filter(moved).drop_columns(REDSHIFT)
         runs.write(self.files("shard")[shard], table)
@@ -83,11 +83,12 @@ class _Match:
         keys = runs.column(galaxies, "key")
 
         def pairs(galaxy: np.ndarray, shape: np.ndarray, separation: np.ndarray) -> pa.Table:
-            table = shapes.drop_columns(["id"] if self.shapes.id else [RA, DEC]).take(shape)
+            places = [name for name in ("id", RA, DEC) if name in shapes.column_names]
+            table = shape_ids.as_text(shapes.drop_columns(places).take(shape))
             table = runs.with_column(table, "key", runs.column(galaxies, "serial")[galaxy])
             return runs.with_column(table, "separation", separation)
 
-        if self.shapes.id:
+        if self.shapes.matched_by_id:
             first = keys.searchsorted(runs.column(shapes, "key"), "left")
             last = keys.searchsorted(runs.column(shapes, "key"), "right")
             shape = np.repeat(np.arange(len(shapes)), last - first)
@@ -108,7 +109,7 @@ class _Match:
         tally = Tally()
         written = []
         for number, table in enumerate(job.batches(tally, self.work)):
-            table = self._with_comparable_ids(table)
+            table = self._with_comparable_ids(shape_ids.with_shape_ids(table))
             tally.add(vars(self._extent(table)))
             keys = self._keys(table)
             order = np.argsort(keys)
@@ -134,7 +135,7 @@ class _Match:
         by_chance = len(np.unique(runs.column(table, "key")[shifted]))
         table = table.filter(~shifted)
         nearest = _best_for_each(table, "key", ["separation", "e1", "e2", "serial"])
-        if self.shapes.id and len(nearest) < len(table):
+        if self.shapes.matched_by_id and len(nearest) < len(table):
             galaxies = self.batches.load(batch)
             serials = np.sort(runs.column(table, "key"))
             twice = pc.is_in(galaxies["serial"], pa.array(serials[~runs.firsts(serials)]))
@@ -165,7 +166,7 @@ def _best_for_each(table: pa.Table, owner: str, preferences: list[str]) -> pa.Ta
 
 def _no_match(shapes: Shapes, galaxies: Tally, others: Tally) -> InputError:
     def extent(tally: Tally) -> str:
-        if shapes.id:
+        if shapes.matched_by_id:
             return f"IDs such as {tally.labels.get('example ID', ['none'])[0]}"
         return "RA {:.4f} to {:.4f} and Dec {:.4f} to {:.4f}".format(
             *tally.ranges["RA"], *tally.ranges["Dec"]
@@ -176,7 +177,7 @@ def _no_match(shapes: Shapes, galaxies: Tally, others: Tally) -> InputError:
             f"No row of the shape files is left: {others.counts['read']:,} were read, and "
             f"dropped for {others.under(DROPPED)}. Check shapes.files and shapes.where."
         )
-    if shapes.id:
+    if shapes.matched_by_id:
         cause = "The two columns likely come from different ID schemes: match by position."
     elif others.ranges["RA"][1] < 6.3 < galaxies.ranges["RA"][1]:
         cause = "The shapes' positions are likely in radians: set shapes.position.unit: rad."
@@ -224,7 +225,7 @@ def cross_match(
         "shapes_dropped": others.under(DROPPED),
         "matched": int(histogram.sum()),
     }
-    if not shapes.id:
+    if not shapes.matched_by_id:
         edges_arcsec = np.linspace(0, shapes.match_arcsec, SEPARATION_BINS + 1)
         below = np.append(0, histogram.cumsum()) / histogram.sum()
         figures |= {
@@ -237,9 +238,13 @@ def cross_match(
 
 
 def attach(table: pa.Table, matched: pa.Table) -> pa.Table:
-    """Add the matched shapes' columns to a batch: 0 or NaN for a galaxy without one."""
+    """Add the matched shapes' columns to a batch: 0, NaN or null for a galaxy without one."""
     rows = runs.column(table, "serial").searchsorted(runs.column(matched, "key"))
-    for name in matched.drop_columns("key").column_names:
+    source = np.full(len(table), -1)
+    source[rows] = np.arange(len(matched))
+    identifiers = matched[shape_ids.SHAPE_ID].take(pa.array(source, mask=source < 0))
+    table = table.append_column(shape_ids.SHAPE_ID, identifiers)
+    for name in matched.drop_columns(["key", shape_ids.SHAPE_ID]).column_names:
         values = np.full(len(table), np.nan if name.startswith(PROPERTY) else 0, np.float32)
         values[rows] = runs.column(matched, name)
         table = table.append_column(name, [values])

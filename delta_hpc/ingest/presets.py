@@ -35,10 +35,23 @@ def _why_unsafe(name: str, shape_columns: set[str]) -> str | None:
     return None
 
 
-def check_properties(config: Config) -> None:
-    """Refuse an input through which the model could learn lensing, or the answer itself."""
+def _shape_columns(config: Config) -> set[str]:
     shapes = filter(None, [config.shape, config.catalog.truth])
     own = {column.lower() for shape in shapes for column in shape.columns}
+    if config.shape and isinstance(config.shape.response, str):  # it follows the galaxy's shape
+        own.add(config.shape.response.lower())
+    return own
+
+
+def safe_group_column(config: Config) -> str | None:
+    """`catalog.groups`, unless it is unsafe as a property. Then it only sorts the scores."""
+    name = config.catalog.groups
+    return name.lower() if name and not _why_unsafe(name, _shape_columns(config)) else None
+
+
+def check_properties(config: Config) -> None:
+    """Refuse an input through which the model could learn lensing, or the answer itself."""
+    own = _shape_columns(config)
     for source in filter(None, [config.catalog, config.shapes]):
         for each, name in zip(source.properties, source.property_names):
             if isinstance(each, Colour):  # lensing changes both fluxes alike

@@ -6,6 +6,10 @@
 #   id, shape  as in a config; where a list is given, the first column that exists is used
 #   where      cuts and their reasons; a cut is left out if its column is not there
 #   maybe      cuts that are printed as comments, because no primary source confirms them
+#   needs      columns of cuts that must not be left out: without one the config does not load
+#   weight     the column of weights as a neighbour, in the galaxies' files and in their randoms'
+#   calibration  more keys of `shape`; a column that is not there stops the config from loading
+#   required   `where`, or keys of `shape`, that only the user can fill in, and what to give
 #   side       a pattern that finds the side of the periodic box, in Mpc/h, at the start of a file
 #   notes      printed above the shape
 #   lensed     patterns of columns that lensing changes, which are refused as properties
@@ -41,6 +45,7 @@ desi-clustering:
   signature: [TARGETID, RA, DEC, Z, WEIGHT_FKP]
   id: TARGETID
   position: {ra: RA, dec: DEC, redshift: Z}
+  weight: WEIGHT
 
 euclid-she-corrected:
   title: Euclid SHE, LensMC shapes with the additive correction
@@ -103,7 +108,7 @@ euclid-mer:
   notes: &mer-notes
     - CHECK THE FRAME. north-east holds for Q1, although the archive's column text is 90 degrees
     - away; later releases are not confirmed. The run's frame check tests it on your data.
-    - These angles are not corrected for the PSF, and give no cleaned shapes.
+    - These angles are not corrected for the PSF, and give no lensing response.
   lensed:
     - '(mer_|morph_)?(position_angle|ellipticity|semimajor_axis|kron_radius|segmentation_area|fwhm).*'
     - '(mer_)?(flux|mag_).*'
@@ -147,20 +152,57 @@ des:
   where:
     WEIGHT > 0: measured
   shape: {e1: E_1, e2: E_2, weight: WEIGHT, frame: west-north}
-  notes:
-    - The official selection (index/select) lies in another file, and is not applied here.
-    - "kind is left out: these shapes respond to shear by R11 and R22, not by 1. Divide them by"
-    - "the mean response and set kind: shear to get cleaned shapes."
+  required:
+    where: >-
+      DES's selection, index/select, lies in another file and cannot be applied here. Save the
+      selected rows as a catalog, and then delete this line
+    response: >-
+      a column of ((R11 + R22) / 2 + the selection's response) * (1 + m). The last two need DES's
+      sheared catalogs and redshift bins, which cannot be read here
+    c1: the weighted mean of e_1 over the selected rows
+    c2: the same of e_2
   lensed: ['e_[12]', 'r(11|12|21|22)', 'snr', 'size_ratio']
 
-kids:
-  title: KiDS lensfit catalog
-  signature: [E1, E2, WEIGHT, Z_B]
-  position: {ra: [ALPHA_J2000, RAJ2000], dec: [DELTA_J2000, DECJ2000]}
+kids-legacy:
+  title: KiDS-Legacy lensfit catalog
+  signature: [E1, E2, WEIGHT, TOMOBIN]
+  position: &kids-position {ra: [ALPHA_J2000, RAJ2000], dec: [DELTA_J2000, DECJ2000]}
   where:
     WEIGHT > 0: measured
-  shape: {e1: E1, e2: E2, weight: WEIGHT, frame: west-north}
-  notes: ["kind is likely shear, but that is not confirmed: add kind: shear to get cleaned shapes."]
+  shape: &kids-shape {e1: E1, e2: E2, weight: WEIGHT, frame: west-north, kind: shear}
+  calibration:
+    response:
+      by: TOMOBIN
+      edges: [1, 2, 3, 4, 5, 6, 7]
+      m: [-0.023, -0.016, -0.011, 0.020, 0.030, 0.045]
+      subtract_mean: true
+
+kids-1000:
+  title: KiDS-1000 lensfit catalog
+  signature: [E1, E2, WEIGHT, Z_B, ALPHA_J2000]
+  position: *kids-position
+  where:
+    WEIGHT > 0: measured
+    SG_FLAG == 1: no stars
+  shape: *kids-shape
+  calibration:
+    response:
+      by: Z_B
+      edges: [0.1001, 0.3001, 0.5001, 0.7001, 0.9001, 1.2001]  # KiDS's bins hold their upper edge
+      m: [-0.009, -0.011, -0.015, 0.002, 0.007]
+      subtract_mean: true
+
+kids-other:
+  title: KiDS lensfit catalog of another release
+  signature: [E1, E2, WEIGHT, Z_B]
+  position: *kids-position
+  where:
+    WEIGHT > 0: measured
+  shape: *kids-shape
+  required:
+    response: "1 + m of this release: a column, or {by: Z_B, edges: [...], m: [...]}"
+    c1: the additive bias of e1 in this release, or 0 if it is already subtracted
+    c2: the same of e2
   lensed: ['e[12]', 'mag_(auto|gaap).*', '.*scalelength.*', '[ab]_world', 'theta_j2000', 'model_snratio']
 
 hsc:
@@ -169,12 +211,24 @@ hsc:
   position: {ra: I_RA, dec: I_DEC}
   where:
     B_MODE_MASK == 1: outside the region with B modes
+    HSC_Y3_ZBIN > 0: the cosmic shear sample; delete this to keep photometric redshifts under 0.3
+  needs: [B_MODE_MASK]
   shape:
     e1: I_HSMSHAPEREGAUSS_E1
     e2: I_HSMSHAPEREGAUSS_E2
     weight: I_HSMSHAPEREGAUSS_DERIVED_WEIGHT
     frame: east-north
     kind: distortion
+  calibration:
+    c1: I_HSMSHAPEREGAUSS_DERIVED_SHEAR_BIAS_C1
+    c2: I_HSMSHAPEREGAUSS_DERIVED_SHEAR_BIAS_C2
+    response:
+      rms_e: I_HSMSHAPEREGAUSS_DERIVED_RMS_E
+      m: I_HSMSHAPEREGAUSS_DERIVED_SHEAR_BIAS_M
+      selection:
+        resolution: I_HSMSHAPEREGAUSS_RESOLUTION
+        aperture_mag: I_APERTUREFLUX_10_MAG
+        psf_moments: [I_SDSSSHAPE_PSF_SHAPE11, I_SDSSSHAPE_PSF_SHAPE22, I_SDSSSHAPE_PSF_SHAPE12]
   lensed: ['.*(hsmshaperegauss|hsm_regauss).*', '.*cmodel_(flux|mag).*']
 
 rockstar:

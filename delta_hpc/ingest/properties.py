@@ -51,7 +51,7 @@ def columns_of(source: Source) -> list[str]:
     return columns
 
 
-def _colour(rows: Kept, colour: Colour) -> np.ndarray:
+def colour_of(rows: Kept, colour: Colour) -> np.ndarray:
     for column in colour.fluxes:
         if re.fullmatch(r"(ab ?)?mag(\(\w+\))?", rows.unit(column).lower()):
             raise InputError(
@@ -118,7 +118,7 @@ def _numbers_or_classes(rows: Kept, name: str) -> np.ndarray:
 def clean_properties(rows: Kept, source: Source) -> None:
     for each, name in zip(source.properties, source.property_names):
         if isinstance(each, Colour):
-            column = _colour(rows, each)
+            column = colour_of(rows, each)
         elif isinstance(each, Classes):
             column = _class_codes(rows, name, each.classes)
         else:

@@ -166,7 +166,9 @@ def _guess(layout: Layout) -> dict[str, Any]:
             position["redshift"] = _GUESSES["redshift"]
     notes = []
     if "e1" in shape:
-        notes.append("With e1 and e2, add kind: shear or kind: distortion to get cleaned shapes.")
+        notes.append(
+            "With e1 and e2, add kind: shear or kind: distortion for the lensing response."
+        )
     return {
         "title": f"{'A HATS catalog' if hats else 'Files'} of no known survey: check every column",
         "id": _GUESSES["id"],

@@ -4,7 +4,7 @@ Tasks write their rows ordered by an int64 `key`. A later task reads one range o
 run, so no task sees more than its share.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from delta_hpc.files import atomic
 
 KeyRange = tuple[int, int]  # both ends included
 MAX_KEY = 2**63 - 1
+_MOST_SAMPLED_KEYS = 2**22
 
 
 def write(path: Path, table: pa.Table) -> None:
@@ -53,6 +54,12 @@ def read_range(paths: Iterable[Path], keys: KeyRange) -> pa.Table:
     return pa.concat_tables(slices).combine_chunks()
 
 
+def copy_range(paths: Iterable[Path], keys: KeyRange) -> pa.Table:
+    """`read_range` for hundreds of runs: only one of them is mapped at a time."""
+    tables = (read_range([path], keys) for path in paths)
+    return pa.concat_tables(table.take(np.arange(len(table))) for table in tables).combine_chunks()
+
+
 def even_ranges(count: int) -> list[KeyRange]:
     """Equal ranges of hashed keys."""
     return [
@@ -86,10 +93,10 @@ def firsts(sorted_values: np.ndarray) -> np.ndarray:
     return first
 
 
-def splitters(paths: Iterable[Path], count: int) -> list[int]:
+def splitters(paths: Sequence[Path], count: int) -> list[int]:
     """Up to `count` ascending keys, the first 0, that cut the runs into about equal ranges."""
-    tables = [read(path) for path in paths]
-    stride = max(1, sum(map(len, tables)) // (32 * count * len(tables)))
-    sample = np.sort(np.concatenate([column(table, "key")[::stride] for table in tables]))
+    rows = sum(len(read(path)) for path in paths)
+    stride = max(1, rows // min(32 * count * len(paths), _MOST_SAMPLED_KEYS))
+    sample = np.sort(np.concatenate([column(read(path), "key")[::stride].copy() for path in paths]))
     picked = sample[np.arange(1, count) * len(sample) // count] if len(sample) else sample
     return sorted({0, *map(int, picked)})

@@ -12,6 +12,7 @@ from delta_hpc.cluster.tasks import Pool
 from delta_hpc.config import Catalog, Shapes
 from delta_hpc.errors import InputError
 from delta_hpc.ingest import missing, readers
+from delta_hpc.ingest.binning import Axis
 from delta_hpc.ingest.clean import check_columns, clean, needed_columns
 from delta_hpc.ingest.kept import DROPPED, Kept
 from delta_hpc.ingest.locate import NOT_TABLES, Found
@@ -33,6 +34,12 @@ class _Read(NamedTuple):
     block: Block
     path: Path
     first_serial: int
+
+
+def row_numbers(serials: np.ndarray, first_rows: np.ndarray) -> np.ndarray:
+    """Over the files in sorted order."""
+    piece, row = np.divmod(serials, 1 << PIECE_SHIFT)
+    return first_rows[piece] + row
 
 
 def _groups(
@@ -64,6 +71,7 @@ class Job:
     source: Catalog | Shapes
     request: Request
     line_of_sight: str
+    axes: tuple[Axis, ...]
     placeholders: dict[str, list[float]] = field(default_factory=dict)
 
     def _reads(self, tally: Tally, scratch: Path) -> Iterator[_Read]:
@@ -84,7 +92,7 @@ class Job:
         serials = np.concatenate([r.first_serial + np.arange(len(r.block.table)) for r in reads])
         try:
             rows = Kept(block, serials, self.placeholders, tally)
-            cleaned = clean(rows, self.source, self.line_of_sight)
+            cleaned = clean(rows, self.source, self.line_of_sight, self.axes)
         except InputError as error:
             if len(reads) == 1:
                 raise InputError(f"{reads[0].path}: {error}") from error
@@ -122,6 +130,11 @@ class Scan:
     def expected_rows(self) -> int:
         return sum(piece.expected_rows for job in self.jobs for _, piece in job.pieces)
 
+    def first_rows(self, tally: Tally) -> np.ndarray:
+        """Once the files are read: the number of each piece's first row, over all of them."""
+        rows = [tally.counts[f"piece {number}"] for job in self.jobs for number, _ in job.pieces]
+        return np.cumsum([0, *rows])
+
     def skipped_summary(self) -> dict[str, Any]:
         """For each reason, the number of files and a few of their names."""
         names: dict[str, list[str]] = {}
@@ -151,10 +164,14 @@ class Scan:
 
 
 def plan_scan(
-    source: Catalog | Shapes, found: Found, batch_rows: int, line_of_sight: str = "z"
+    source: Catalog | Shapes,
+    found: Found,
+    batch_rows: int,
+    line_of_sight: str = "z",
+    axes: tuple[Axis, ...] = (),
 ) -> Scan:
     """Opens each file, so that a missing column stops the run early."""
-    request = Request(needed_columns(source), source.table, batch_rows)
+    request = Request(needed_columns(source, axes), source.table, batch_rows)
     others = {path for path in found.unsure if not readers.has_most_columns(path, request)}
     files = [path for path in found.tables if path not in others]
     if not files:  # then their errors say more than a count of skipped files would
@@ -170,7 +187,7 @@ def plan_scan(
     for number, piece in enumerate(pieces):
         rows += piece.expected_rows
         if not jobs or rows > batch_rows:
-            jobs.append(Job(len(jobs), [], source, request, line_of_sight))
+            jobs.append(Job(len(jobs), [], source, request, line_of_sight, axes))
             rows = piece.expected_rows
         jobs[-1].pieces.append((number, piece))
     skipped = found.skipped | dict.fromkeys(others, NOT_TABLES)

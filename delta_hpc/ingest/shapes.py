@@ -7,7 +7,7 @@ from delta_hpc.constants import scientific
 from delta_hpc.data.schema import ShapeConvention
 from delta_hpc.errors import InputError
 from delta_hpc.geometry import frames
-from delta_hpc.ingest import missing, units
+from delta_hpc.ingest import calibration_terms, missing, units
 from delta_hpc.ingest.kept import Kept
 from delta_hpc.ingest.positions import VIEWS
 from delta_hpc.ingest.tally import WILD_SHARE, Tally
@@ -21,6 +21,8 @@ PLACEHOLDER_COMPONENTS = scientific([1, 9, 10, 99])  # where e1 = e2 = ± one of
 
 def convention(shape: Shape) -> ShapeConvention:
     kind = shape.kind or ("shear" if shape.axis_ratio else None)
+    if shape.response is not None:
+        kind = "shear"
     return ShapeConvention(shape.frame, kind, shape.angles_only)
 
 
@@ -65,7 +67,7 @@ def clean_shape(
 ) -> tuple[np.ndarray, np.ndarray]:
     """[n, 2] ellipticities and their weights; both 0 where there is no shape.
 
-    `role` is "shape" or "truth".
+    `role` is "shape" or "truth". The terms that will calibrate them are added to the rows.
     """
     if shape.axis:
         e = _from_axis(rows, shape.axis, line_of_sight)
@@ -83,13 +85,21 @@ def clean_shape(
         why_round: size > MIN_ELLIPTICITY,
         "weight missing, 0 or below": (weight > MIN_WEIGHT) & (weight < missing.HUGE),
     }
+    terms = calibration_terms.terms_of(rows, shape)
+    if terms:
+        tests["no value for its calibration"] = np.isfinite(list(terms.values())).all(axis=0)
     usable = np.ones(len(rows), bool)
     for reason, passed in tests.items():
         if role == "shape":
             rows.tally.count(NO_SHAPE + reason, usable & ~passed)
         usable &= passed
     e = np.where(usable[:, None], frames.convert(e, shape.frame), 0) + 0.0  # no -0
-    return e.astype(np.float32), np.where(usable, weight, 0).astype(np.float32)
+    weight = np.where(usable, weight, 0)
+    for name, term in terms.items():
+        rows.cleaned[calibration_terms.TERM + name] = np.where(usable, term, 0).astype(np.float32)
+    if (entry := terms.get(calibration_terms.TABLE_ENTRY)) is not None:
+        calibration_terms.count_shapes_by_entry(rows.tally, entry, e, weight)
+    return e.astype(np.float32), weight.astype(np.float32)
 
 
 def check_shape(shape: Shape | None, role: str, tally: Tally) -> None:

@@ -15,13 +15,15 @@ from delta_hpc.data.columns import bounding_box
 from delta_hpc.data.schema import Attributes, Census, Column, Index, ShapeConvention
 from delta_hpc.errors import InputError
 from delta_hpc.geometry.cells import Cells
-from delta_hpc.geometry.curve import hilbert_keys
-from delta_hpc.geometry.distances import comoving_distance
-from delta_hpc.geometry.space import Space, unit_vectors
-from delta_hpc.ingest import ids, match, repeats, runs
+from delta_hpc.ingest import binning, ids, match, repeats, runs
 from delta_hpc.ingest.batches import COORDINATES, PROPERTY, Batches
+from delta_hpc.ingest.calibration import Calibration
+from delta_hpc.ingest.galaxies import CATALOG, Galaxies, as_mere_tracers, with_roles
+from delta_hpc.ingest.placing import Placing
 from delta_hpc.ingest.properties import Input
-from delta_hpc.ingest.scan import PIECE_SHIFT
+from delta_hpc.ingest.scan import row_numbers
+from delta_hpc.ingest.shape_ids import SHAPE_ID, ShapeIds
+from delta_hpc.ingest.tracer_weights import TRACER_WEIGHT
 
 MAX_PILE = 1_000_000
 CELL_SAMPLE = scientific(65_536)
@@ -29,7 +31,7 @@ MOST_CELLS = scientific(16_384)
 _BUCKETS_PER_TASK = 16
 
 
-class _Task(NamedTuple):
+class ChunkTask(NamedTuple):
     """Whole chunks to write: `rows` rows, after the first `skip` in a range of keys."""
 
     first_chunk: int
@@ -46,49 +48,83 @@ class Sorted(NamedTuple):
     largest_weight: float
     missing_ids: int
     missing_properties: dict[str, int]
-    repeated_positions: int
-    repeated_examples: list[list[float]]
+    repeated_positions: list[int]  # by catalog
+    repeated_examples: list[list[list[float]]]
+    responses: list[dict[str, Any]]
+    in_bins: list[int]  # the targets in each; the last are outside them
+
+
+def chunk_tasks(paths: list[Path], rows: int, chunk_rows: int, task_rows: int) -> list[ChunkTask]:
+    """Whole chunks for each task, with the narrowest range of keys that holds them."""
+    starts = runs.splitters(paths, _BUCKETS_PER_TASK * -(-rows // task_rows))
+    below = np.zeros(len(starts), np.int64)  # rows with a key below each start
+    up_to = np.zeros(len(starts), np.int64)
+    for path in paths:
+        keys = runs.column(runs.read(path), "key")
+        below += keys.searchsorted(starts)
+        up_to += keys.searchsorted(starts, "right")
+    if (up_to - below).max() > MAX_PILE:
+        raise InputError(
+            f"Over {MAX_PILE:,} galaxies, which is the limit, lie at one position. "
+            "It is likely a placeholder: cut it with catalog.where."
+        )
+    ends = [*(start - 1 for start in starts[1:]), runs.MAX_KEY]
+    tasks = []
+    for row in range(0, rows, task_rows):
+        count = min(task_rows, rows - row)
+        first, last = below.searchsorted([row, row + count - 1], "right") - 1
+        skip = row - below[first]
+        tasks.append(ChunkTask(row // chunk_rows, skip, count, (starts[first], ends[last])))
+    return tasks
 
 
 @dataclass(frozen=True)
 class Sorter:
     work: Path
     path: Path
-    batches: Batches
-    rows: int
-    space: Space
-    corner: np.ndarray  # of a cube around all galaxies
-    side: float
+    catalogs: list[Galaxies]  # the first holds the targets
+    placing: Placing
     cells: Cells
-    distances: np.ndarray | None
     first_rows: np.ndarray  # of each piece, over all files
     matched: list[Path]
+    shape_ids: ShapeIds | None
     inputs: list[Input]
     group_names: dict[str, str]  # by the label in the files
+    safe_group_column: str | None
+    bins: dict[str, list[float]]
+    calibration: Calibration | None
+
+    @property
+    def batches(self) -> Batches:
+        return self.catalogs[0].kept
+
+    @property
+    def targets(self) -> int:
+        return self.catalogs[0].rows
 
     @property
     def _groups(self) -> list[str]:
         return sorted(set(self.group_names.values()))
 
     @property
-    def _runs(self) -> list[Path]:
-        return [self.work / f"sorted-{i}.arrow" for i in range(len(self.batches))]
-
-    def _position(self, coordinates: np.ndarray) -> np.ndarray:
-        if self.distances is None:
-            return coordinates
-        ra, dec, redshift = coordinates.T
-        return unit_vectors(ra, dec) * comoving_distance(redshift, self.distances)[:, None]
+    def _runs(self) -> dict[tuple[int, int], Path]:
+        """By catalog and batch."""
+        return {
+            (number, batch): self.work / f"sorted-{number}-{batch}.arrow"
+            for number, each in enumerate(self.catalogs)
+            for batch in range(len(each.kept))
+        }
 
     def sort_batch(self, batch: int) -> dict[str, Any]:
-        table = self.batches.load(batch)
-        if self.matched:
-            table = match.attach(table, runs.read_range(self.matched, self.batches.serials[batch]))
+        table = with_roles(self.batches.load(batch), self.catalogs, 0)
+        if self.shape_ids:
+            matched = runs.read_range(self.matched, self.batches.serials[batch])
+            table = match.attach(table, self.shape_ids.final(matched))
+        table = binning.crossed(table, self.bins)
         if "id" in table.column_names:
             identifiers = ids.cast(table["id"], self.batches.id_type)
         else:
-            piece, row = np.divmod(runs.column(table, "serial"), 1 << PIECE_SHIFT)
-            identifiers = pa.array(self.first_rows[piece] + row)
+            identifiers = pa.array(row_numbers(runs.column(table, "serial"), self.first_rows))
         table = runs.with_column(table, "id", identifiers)
         if self.group_names:
             numbers = [self._groups.index(name) for name in self.group_names.values()]
@@ -96,25 +132,34 @@ class Sorter:
             codes = pc.take(pa.array(numbers, pa.int8()), labels)
             table = runs.with_column(table, "group", codes.combine_chunks())
         coordinates = runs.matrix(table, *COORDINATES)
-        keys = hilbert_keys(self._position(coordinates), self.corner, self.side)
-        runs.write_sorted(self._runs[batch], table.drop_columns("serial"), keys)
+        keys = self.placing.keys(self.placing.position(coordinates))
+        runs.write_sorted(self._runs[0, batch], table.drop_columns("serial"), keys)
         # Sampled by position, so that the order of the input cannot change the cells.
-        sample = runs.hashed(keys) <= runs.MAX_KEY * min(1, CELL_SAMPLE / self.rows)
+        sample = runs.hashed(keys) <= runs.MAX_KEY * min(1, CELL_SAMPLE / self.targets)
         return {
             "cells": np.unique(self.cells.of(coordinates[sample])).tolist(),
             "missing_ids": identifiers.null_count,
+            "calibration": self.calibration.sums_of(table) if self.calibration else {},
+            "in_bins": binning.counts(table, self.bins),
         }
+
+    def sort_tracers(self, item: tuple[int, int]) -> None:
+        number, batch = item
+        table = with_roles(self.catalogs[number].kept.load(batch), self.catalogs, number)
+        table = as_mere_tracers(table, runs.read(self._runs[0, 0]).drop_columns("key").schema)
+        keys = self.placing.keys(self.placing.position(runs.matrix(table, *COORDINATES)))
+        runs.write_sorted(self._runs[item], table, keys)
 
     def _arrays(self, table: pa.Table, cells: Cells, missing_ids: bool) -> dict[Column, np.ndarray]:
         """The store's columns, from sorted rows of the work folder."""
         coordinates = runs.matrix(table, *COORDINATES)
-        arrays = {Column.POSITION: self._position(coordinates), Column.CELL: cells.of(coordinates)}
-        if self.space.sky:
+        position = self.placing.position(coordinates)
+        arrays = {Column.POSITION: position, Column.CELL: cells.of(coordinates)}
+        if self.placing.space.sky:
             arrays[Column.COORDINATES] = coordinates
-        if self.batches.id_type == "string":
-            arrays[Column.ID] = table["id"].fill_null("").to_numpy().astype(np.dtypes.StringDType())
-        else:
-            arrays[Column.ID] = table["id"].fill_null(0).to_numpy()
+        arrays[Column.ID] = ids.as_stored(table["id"])
+        if self.shape_ids:
+            arrays[Column.SHAPE_ID] = ids.as_stored(table[SHAPE_ID])
         if missing_ids:
             arrays[Column.ID_MISSING] = table["id"].is_null().to_numpy()
         if self.inputs:
@@ -122,17 +167,27 @@ class Sorter:
         if "weight" in table.column_names:
             arrays[Column.E] = runs.matrix(table, "e1", "e2")
             arrays[Column.WEIGHT] = runs.column(table, "weight")
+        if self.calibration:
+            arrays[Column.E] = self.calibration.shapes_of(table)
+        if self.bins:
+            arrays[Column.BIN] = runs.column(table, binning.BIN)
         if "truth1" in table.column_names:
             arrays[Column.TRUTH] = runs.matrix(table, "truth1", "truth2")
         if "group" in table.column_names:
             arrays[Column.GROUP] = runs.column(table, "group")
+        if TRACER_WEIGHT in table.column_names:
+            arrays[Column.TRACER_WEIGHT] = runs.column(table, TRACER_WEIGHT)
+        if CATALOG in table.column_names:
+            arrays[Column.IS_TARGET] = runs.column(table, CATALOG) == 0
         return arrays
 
-    def write_chunks(self, task: _Task) -> dict[str, Any]:
+    def write_chunks(self, task: ChunkTask) -> dict[str, Any]:
         catalog = store.Store(self.path)
-        table = runs.read_range(self._runs, task.keys)
+        table = runs.read_range(self._runs.values(), task.keys)
         properties = dict.fromkeys(PROPERTY + each.property_name for each in self.inputs)
-        order = runs.order(runs.column(table, "key"), table, [*COORDINATES, *properties, "id"])
+        weight = [TRACER_WEIGHT] if Column.TRACER_WEIGHT in catalog else []  # tracers have no IDs
+        tie_breaks = [*COORDINATES, *properties, "id", *weight]
+        order = runs.order(runs.column(table, "key"), table, tie_breaks)
         described = []
         stop = task.skip + task.rows
         for chunk, start in enumerate(range(task.skip, stop, catalog.chunk_rows), task.first_chunk):
@@ -142,57 +197,50 @@ class Sorter:
                 catalog.write_chunk(column, chunk, values)
             described.append(_describe(chunk, arrays))
         # The row before the task's first may be at the same position.
-        repeated = _repeated_positions(table, order[max(task.skip - 1, 0) : stop])
-        examples = np.unique(repeated, axis=0)[: repeats.EXAMPLES].tolist()
-        return {"chunks": described, "repeated": len(repeated), "examples": examples}
-
-    def _tasks(self, chunk_rows: int, task_rows: int) -> list[_Task]:
-        """Whole chunks for each task, with the narrowest range of keys that holds them."""
-        starts = runs.splitters(self._runs, _BUCKETS_PER_TASK * -(-self.rows // task_rows))
-        below = np.zeros(len(starts), np.int64)  # rows with a key below each start
-        up_to = np.zeros(len(starts), np.int64)
-        for path in self._runs:
-            keys = runs.column(runs.read(path), "key")
-            below += keys.searchsorted(starts)
-            up_to += keys.searchsorted(starts, "right")
-        if (up_to - below).max() > MAX_PILE:
-            raise InputError(
-                f"Over {MAX_PILE:,} galaxies, which is the limit, lie at one position. "
-                "It is likely a placeholder: cut it with catalog.where."
-            )
-        ends = [*(start - 1 for start in starts[1:]), runs.MAX_KEY]
-        tasks = []
-        for row in range(0, self.rows, task_rows):
-            count = min(task_rows, self.rows - row)
-            first, last = below.searchsorted([row, row + count - 1], "right") - 1
-            skip = row - below[first]
-            tasks.append(_Task(row // chunk_rows, skip, count, (starts[first], ends[last])))
-        return tasks
+        places, owner = _repeated_positions(table, order[max(task.skip - 1, 0) : stop])
+        repeated = [places[owner == number] for number in range(len(self.catalogs))]
+        examples = [np.unique(own, axis=0)[: repeats.EXAMPLES].tolist() for own in repeated]
+        return {"chunks": described, "repeated": list(map(len, repeated)), "examples": examples}
 
     def run(
-        self, pool: Pool, chunk_rows: int, batch_rows: int, shape: ShapeConvention | None
+        self, pool: Pool, chunk_rows: int, task_rows: int, shape: ShapeConvention | None
     ) -> Sorted:
         """Write the store."""
         found = pool.map("ordering rows", self.sort_batch, range(len(self.batches)))
+        if tracers := [item for item in self._runs if item[0] > 0]:
+            pool.map("ordering tracers", self.sort_tracers, tracers)
+        calibration = self.calibration
+        if calibration:
+            calibration = calibration.gathered([batch["calibration"] for batch in found])
+        writer = replace(self, calibration=calibration)
+        rows = sum(each.rows for each in self.catalogs)
         sample = np.array([cell for batch in found for cell in batch["cells"]], np.int64)
-        most_cells = min(max(self.rows // 8, 64), MOST_CELLS)
+        most_cells = min(max(self.targets // 8, 64), MOST_CELLS)
         cells = self.cells.at(self.cells.finest_level(sample, most_cells))
         missing_ids = sum(batch["missing_ids"] for batch in found)
         names = [each.name for each in self.inputs]
         attributes = Attributes(
-            self.rows, chunk_rows, self.space, cells, shape, names, groups=self._groups
+            rows,
+            chunk_rows,
+            self.placing.space,
+            cells,
+            shape,
+            names,
+            groups=self._groups,
+            safe_group_column=self.safe_group_column,
+            bins=list(self.bins.items()),
         )
-        no_rows = self._arrays(runs.read(self._runs[0])[:0], cells, missing_ids > 0)
+        no_rows = writer._arrays(runs.read(self._runs[0, 0])[:0], cells, missing_ids > 0)
         row_types = {
             column: store.RowType(values.shape[1:], values.dtype)
             for column, values in no_rows.items()
         }
         store.create(self.path, attributes, row_types)
 
-        tasks = self._tasks(chunk_rows, max(1, batch_rows // chunk_rows) * chunk_rows)
-        written = pool.map("writing the store", self.write_chunks, tasks)
+        tasks = chunk_tasks(list(self._runs.values()), rows, chunk_rows, task_rows)
+        written = pool.map("writing the store", writer.write_chunks, tasks)
         chunks = [chunk for task in written for chunk in task["chunks"]]
-        census = np.concatenate([chunk["census"] for chunk in chunks])
+        census = np.array([entry for chunk in chunks for entry in chunk["census"]])
         known, mean, spread = _combine(np.array([chunk["moments"] for chunk in chunks]))
         store.write_index(self.path, Index.BOUNDS, np.array([chunk["bounds"] for chunk in chunks]))
         store.write_index(self.path, Index.CENSUS, census)
@@ -200,7 +248,7 @@ class Sorter:
             self.path,
             replace(attributes, property_mean=mean.tolist(), property_spread=spread.tolist()),
         )
-        missing = (self.rows - known).astype(int).tolist()
+        missing = (self.targets - known).astype(int).tolist()
         totals = Census.from_array(census)
         squared_weight = sum(chunk["squared_weight"] for chunk in chunks)
         return Sorted(
@@ -209,28 +257,38 @@ class Sorter:
             largest_weight=max(chunk["largest_weight"] for chunk in chunks),
             missing_ids=missing_ids,
             missing_properties={each.property_name: n for each, n in zip(self.inputs, missing)},
-            repeated_positions=sum(task["repeated"] for task in written),
-            repeated_examples=[example for task in written for example in task["examples"]],
+            repeated_positions=np.sum([task["repeated"] for task in written], axis=0).tolist(),
+            repeated_examples=[
+                [example for task in written for example in task["examples"][number]]
+                for number in range(len(self.catalogs))
+            ],
+            responses=calibration.summary() if calibration else [],
+            in_bins=np.sum([batch["in_bins"] for batch in found], axis=0, dtype=int).tolist(),
         )
 
 
-def _repeated_positions(table: pa.Table, order: np.ndarray) -> np.ndarray:
-    """[n, 3]: the coordinates of the rows that have those of the row before them in `order`."""
+def _repeated_positions(table: pa.Table, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The [n, 3] coordinates and the catalog of each row that lies at the one before in `order`."""
     same_key = np.flatnonzero(np.diff(runs.column(table, "key")[order]) == 0)
     coordinates = table.select(COORDINATES)
     earlier = runs.matrix(coordinates.take(order[same_key]), *COORDINATES)
     later = runs.matrix(coordinates.take(order[same_key + 1]), *COORDINATES)
-    return later[(earlier == later).all(axis=1)]
+    owner = np.zeros(len(later), np.int8)
+    if CATALOG in table.column_names:
+        owner = runs.column(table, CATALOG)[order[same_key + 1]]
+    same = (earlier == later).all(axis=1)
+    return later[same], owner[same]
 
 
 def _describe(chunk: int, arrays: dict[Column, np.ndarray]) -> dict[str, Any]:
     """A chunk's bounding box, census and weights, and each property's count, mean and variance."""
     cell = arrays[Column.CELL]
     weight = arrays.get(Column.WEIGHT, np.zeros(len(cell)))
-    census = Census.of_chunk(chunk, cell, weight)
+    is_target = arrays.get(Column.IS_TARGET, np.ones(len(cell), bool))
+    census = Census.of_chunk(chunk, cell, weight, is_target)
     moments = []
     for values in arrays.get(Column.PROPERTIES, np.empty((0, 0))).T:
-        known = values[np.isfinite(values)].astype(np.float64)
+        known = values[np.isfinite(values) & is_target].astype(np.float64)
         moments.append([len(known), known.mean(), known.var()] if len(known) else [0, 0, 0])
     return {
         "bounds": bounding_box(arrays[Column.POSITION]).tolist(),

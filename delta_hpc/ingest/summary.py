@@ -5,6 +5,10 @@ from typing import Any
 # A commented-out row is someone's choice. This many are more likely IDs that begin with #.
 _MANY_COMMENTED = 0.01
 COMMENTED = "line begins with #"
+LISTED_BEFORE = "listed in an earlier catalog"
+_MANY_LISTED_BEFORE = 0.1
+_NOISY_RESPONSE = 0.05  # its error over its value
+_RESPONSES_SHOWN = 8
 
 
 def counted(counts: dict[str, int]) -> str:
@@ -45,6 +49,38 @@ def _match_lines(ingested: dict[str, Any]) -> list[str]:
     ]
 
 
+def _tracer_lines(tracers: dict[str, Any]) -> list[str]:
+    key = tracers["key"]
+    return [
+        f"{key}: {tracers['kept']:,} more neighbours kept of {tracers['read']:,} rows in "
+        f"{_files(tracers['files'])}.",
+        *_skipped_lines(f"Files of {key} skipped", tracers["skipped_files"]),
+        *_titled(f"Rows of {key} dropped", tracers["dropped"]),
+    ]
+
+
+def _randoms_lines(randoms: dict[str, Any]) -> list[str]:
+    if randoms["stand_in"]:
+        return [f"{randoms['key']} has no randoms: its own galaxies stand in, at other distances."]
+    key = f"{randoms['key']}.randoms"
+    return [
+        f"{key}: {randoms['used']:,} used and {randoms['spare']:,} kept apart for tests, of "
+        f"{randoms['read']:,} rows in {_files(randoms['files'])}.",
+        *_skipped_lines(f"Files of {key} skipped", randoms["skipped_files"]),
+        *_titled(f"Rows of {key} dropped", randoms["dropped"]),
+    ]
+
+
+def _response_lines(responses: list[dict[str, Any]]) -> list[str]:
+    if not responses:
+        return []
+    means = [each["response"] for each in responses]
+    listed = "; ".join(f"{each['bin']}: {each['response']:.4f}" for each in responses)
+    if len(responses) > _RESPONSES_SHOWN:
+        listed = f"{min(means):.4f} to {max(means):.4f} in {len(means)} bins"
+    return [f"Shapes are divided by their mean response ({listed})."]
+
+
 def data_lines(ingested: dict[str, Any]) -> list[str]:
     first = (
         f"{ingested['galaxies']:,} galaxies kept of {ingested['read']:,} rows in "
@@ -57,6 +93,7 @@ def data_lines(ingested: dict[str, Any]) -> list[str]:
         "empty files": ingested["empty_files"],
         "rows without an ID": ingested["missing_ids"],
         "galaxies at the position of another": ingested.get("repeated_positions", 0),
+        "galaxies outside the bins": ingested.get("outside_bins", 0),
     }
     lines = [
         f"{first}.",
@@ -65,6 +102,9 @@ def data_lines(ingested: dict[str, Any]) -> list[str]:
         *_titled("Kept without a shape", ingested["no_shape"]),
         *_titled("Missing property values, replaced by the mean", ingested["missing_properties"]),
         *_titled("Also", also),
+        *(line for each in ingested.get("tracers", []) for line in _tracer_lines(each)),
+        *(line for each in ingested.get("randoms", []) for line in _randoms_lines(each)),
+        *_response_lines(ingested.get("responses", [])),
     ]
     if converted := ingested.get("converted_units"):
         listed = ", ".join(f"{column} from {unit}" for column, unit in converted.items())
@@ -95,6 +135,22 @@ def data_warnings(ingested: dict[str, Any]) -> list[str]:
         warnings.append(
             f"{commented:,} rows were skipped as comments, because their lines begin with #. If "
             "they are galaxies, put their first field in quotes."
+        )
+    for tracers in ingested.get("tracers", []):
+        twice = tracers["dropped"].get(LISTED_BEFORE, 0)
+        has_randoms = any(r["key"] == tracers["key"] and r.get("read") for r in ingested["randoms"])
+        if has_randoms and twice > _MANY_LISTED_BEFORE * (twice + tracers["kept"]):
+            warnings.append(
+                f"{twice:,} galaxies of {tracers['key']} are in an earlier catalog too. Its "
+                f"randoms now stand for the other {tracers['kept']:,}, which is right only if "
+                "those are spread over the sky and in redshift as the whole catalog is."
+            )
+    responses = ingested.get("responses", [])
+    if noisy := [each for each in responses if each["error"] > _NOISY_RESPONSE * each["response"]]:
+        warnings.append(
+            f"The mean response is uncertain by over {_NOISY_RESPONSE:.0%} in {len(noisy)} bin(s), "
+            f"such as {noisy[0]['bin']!r} with {noisy[0]['shapes']:,} shapes, and so is the scale "
+            "of their shapes. Give wider bins."
         )
     match = ingested["match"] or {}
     if match.get("matched_by_chance", 0) > match.get("matched", 0) / 2:

@@ -1,6 +1,6 @@
 """Counts and ranges gathered from each batch, and judged once all files are read."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,7 @@ class Tally:
     counts: Counter[str] = field(default_factory=Counter)
     ranges: dict[str, list[float]] = field(default_factory=dict)
     labels: dict[str, list[str]] = field(default_factory=dict)
+    sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @classmethod
     def total(cls, tallies: Iterable[dict[str, Any]]) -> "Tally":
@@ -51,6 +52,8 @@ class Tally:
             self._widen(name, low, high)
         for name, labels in other["labels"].items():
             self.note(name, labels)
+        for name, total in other["sums"].items():
+            self.sums[name] += total
 
     def under(self, prefix: str) -> dict[str, int]:
         """The non-zero counts whose names start with `prefix`."""

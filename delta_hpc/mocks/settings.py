@@ -42,6 +42,16 @@ class Survey(Mock):
     """The density falls as exp(-(z / this)²). `null` keeps it constant."""
     masked: Share = 0.05
     """The share of the sky lost to holes half a degree wide."""
+    stripe_amplitude: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """The completeness is proportional to 1 + this * cos(2π Dec / `stripe_period_deg`)."""
+    stripe_period_deg: Positive = 3.0
+    """From one stripe of completeness to the next."""
+    randoms: Annotated[float, Field(ge=0, le=1000)] = 6.0
+    """Random points for each galaxy. 0 writes none."""
+    blue_share: Annotated[float, Field(ge=0, le=1)] = 0.35
+    """The share of galaxies that are blue. The rest are red: rounder, and aligned."""
+    blue_aligned: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of blue galaxies that align as red ones do. The rest point at random."""
     velocities: Size = 1.0
     """Scales the redshift-space distortions."""
     redshift_error: Size = 1e-4
@@ -51,9 +61,13 @@ class Survey(Mock):
     astrometry_arcsec: Size = 0.1
     """The rms offset between the two surveys, on each axis."""
     shear: Annotated[float, Field(ge=0, le=0.1)] = 0.02
-    """The rms of each component of the lensing shear, of shapes and positions alike."""
+    """The rms of each component of the lensing shear at `redshift_max`. It is less nearby."""
+    magnification_slope: Annotated[float, Field(ge=0, le=3)] = 1.0
+    """s = dlog10 N / dm. Lensing changes the density on the sky by (5s - 2) convergence."""
     bias_e1: Annotated[float, Field(ge=-0.3, le=0.3)] = 0.001
     """An additive bias of e1."""
+    psf_e1: Annotated[float, Field(ge=-0.3, le=0.3)] = 0.0
+    """The amplitude of an additive pattern in e1, in phase with the stripes."""
     without_shape: Share = 0.05
     """The share of galaxies that the shape survey misses."""
     extra_shapes: Annotated[float, Field(ge=0, le=100)] = 2.0
@@ -68,6 +82,17 @@ class Survey(Mock):
 
 NO_EFFECTS = {
     "falloff_redshift": None,
-    **dict.fromkeys(["masked", "velocities", "redshift_error", "redshift_failures"], 0),
-    **dict.fromkeys(["astrometry_arcsec", "shear", "bias_e1", "without_shape", "extra_shapes"], 0),
+    "masked": 0,
+    "stripe_amplitude": 0,
+    "blue_share": 0,
+    "velocities": 0,
+    "redshift_error": 0,
+    "redshift_failures": 0,
+    "astrometry_arcsec": 0,
+    "shear": 0,
+    "magnification_slope": 0,
+    "bias_e1": 0,
+    "psf_e1": 0,
+    "without_shape": 0,
+    "extra_shapes": 0,
 }

@@ -1,9 +1,8 @@
-"""From 3D axes to ellipticities, and lensing."""
+"""From 3D axes to ellipticities, and what a shear or a deflection does to them."""
 
 import numpy as np
 
 SHAPE_NOISE = 0.25  # the rms of each component, before the largest are cut off
-WAVES = 24
 
 
 def projected_angle_rad(axis: np.ndarray, sky_axes: np.ndarray) -> np.ndarray:
@@ -19,29 +18,6 @@ def ellipticity(angle_rad: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def lensed(e: np.ndarray, shear: np.ndarray | complex) -> np.ndarray:
     return (e + shear) / (1 + np.conj(shear) * e)
-
-
-class Lens:
-    """A lensing potential of plane waves, one to five degrees long, the same at all redshifts."""
-
-    def __init__(self, shear_rms: float, seed: int) -> None:
-        rng = np.random.default_rng([seed, 1])
-        directions = rng.normal(size=(WAVES, 3))
-        wavenumber = 360 / rng.uniform(1, 5, WAVES)
-        self.waves = directions * (wavenumber / np.linalg.norm(directions, axis=1))[:, None]
-        self.phases = rng.uniform(0, 2 * np.pi, WAVES)
-        # A wave's shear has a mean square of (amplitude k²)² / 30 in each component.
-        self.amplitudes = shear_rms * np.sqrt(30 / WAVES) / wavenumber**2
-
-    def apply(self, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For [n, 3, 3] local axes: the deflected directions, and the shear as `north-east`."""
-        deflection, shear = np.zeros((2, len(axes)), complex)
-        for wave, phase, amplitude in zip(self.waves, self.phases, self.amplitudes):
-            north, east, up = (axes.reshape(-1, 3) @ wave).reshape(-1, 3).T
-            across, angle = north + 1j * east, (up + phase).astype(np.float32)
-            deflection -= amplitude * np.sin(angle) * across
-            shear -= amplitude / 2 * np.cos(angle) * across**2
-        return displaced(axes, deflection), shear
 
 
 def displaced(axes: np.ndarray, offset_rad: np.ndarray) -> np.ndarray:

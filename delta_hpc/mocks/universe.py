@@ -44,6 +44,9 @@ class Galaxies:
     def where(self, kept: np.ndarray) -> "Galaxies":
         return Galaxies(*(values[kept] for values in vars(self).values()))
 
+    def joined(self, others: "Galaxies") -> "Galaxies":
+        return Galaxies(*map(np.concatenate, zip(vars(self).values(), vars(others).values())))
+
     def noisy_axis(self, scenario: str, rng: np.random.Generator) -> np.ndarray:
         """The axis scattered with density exp(tan(pi s / 2) cos² theta)."""
         if scenario == "full":

@@ -17,6 +17,7 @@ class Architecture:
     # Of each property in the training catalog.
     property_mean: list[float] = field(default_factory=list)
     property_spread: list[float] = field(default_factory=list)
+    rings: bool = False  # whether its shells are rings, and not spheres
 
     def build(self, ops: "Ops", seed: int = 0) -> "Model":
         """A model on the CPU, with random weights that depend on `seed` alone."""

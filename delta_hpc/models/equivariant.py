@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from delta_hpc.constants import scientific, training_only
 from delta_hpc.data.schema import WIDE_COUNT, WIDE_QUADRUPOLE
 from delta_hpc.graph.margins import HOPS
+from delta_hpc.graph.shells import SHELLS
 from delta_hpc.graph.tiles import Tile
-from delta_hpc.graph.wide import SHELLS
 from delta_hpc.models import calibration
 from delta_hpc.models.architecture import Architecture
 from delta_hpc.models.calibration import KappaSums
@@ -47,18 +47,22 @@ LONGEST_MEMORY = training_only(0.99)
 @dataclass(frozen=True)
 class Inputs:
     graph: Graph
-    quadrupoles: Tensor  # [2, shells, n] in units of their Poisson noise
+    quadrupoles: Tensor  # [2, copies * shells, n]
     crowding: Tensor  # [n, shells] a logarithm of each shell's count
 
 
 class EquivariantModel(Model):
     has_baseline = True
-    tidal: Tensor  # [shells] the linear fit
+    tidal: Tensor  # [copies * shells] the linear fit
     calibration: Tensor  # the gain and the saturation, which are set after training
 
     def __init__(self, ops: Ops, architecture: Architecture) -> None:
         super().__init__(ops, architecture)
         width = architecture.width
+        # Each quadrupole counts over its Poisson noise, so that no cluster swamps the fit. A ring's
+        # also counts as it is, since a tide is linear in the density.
+        self.copies = 2 if architecture.rings else 1
+        self.started_coefficients = self.copies * SHELLS
         unit = 3**0.5  # the gain that keeps the variance
         gentle = 0.5  # one that starts smooth
         self.embedding = linear(self.node_inputs, width)
@@ -72,7 +76,7 @@ class EquivariantModel(Model):
         self.gate_hidden = linear(2 * width + SHELLS, width, gentle)
         self.gate = nn.Parameter(torch.zeros(width + 1, width))
         self.tidal_gate = nn.Parameter(torch.zeros(width + 1, 2))
-        self.register_buffer("tidal", torch.zeros(SHELLS))
+        self.register_buffer("tidal", torch.zeros(self.copies * SHELLS))
         self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
         # A constant that absorbs an additive bias in training, and is left out of predictions.
         self.constant = nn.Parameter(torch.zeros(2, 1))
@@ -95,9 +99,10 @@ class EquivariantModel(Model):
 
         wide = tile.wide.permute(1, 2, 0).contiguous()
         count = wide[WIDE_COUNT].add_(1)
+        quadrupoles = wide[WIDE_QUADRUPOLE] * count.rsqrt(), wide[WIDE_QUADRUPOLE]
         return Inputs(
             graph=Graph(tile.sizes, self.standardised_properties(tile), edges, spin2),
-            quadrupoles=wide[WIDE_QUADRUPOLE] * count.rsqrt(),
+            quadrupoles=torch.cat(quadrupoles[: self.copies], dim=1),
             crowding=count.log_().mul_(0.25).T.contiguous(),
         )
 
@@ -129,7 +134,7 @@ class EquivariantModel(Model):
         near = (gates * power.rsqrt() * z).sum(dim=2)
 
         tidal_gates = torch.addmm(self.tidal_gate[-1:].T, self.tidal_gate[:-1].T, hidden.T)
-        inner = torch.arange(SHELLS, device=z.device) < INNER_SHELLS
+        inner = torch.arange(len(self.tidal), device=z.device) % SHELLS < INNER_SHELLS
         tides = (2 * self.tidal * torch.stack([inner, ~inner])) @ inputs.quadrupoles
         eta = near + (tides * torch.sigmoid(TIDAL_GATE_GAIN * tidal_gates)).sum(dim=1)
         return eta * calibration.rescaling(eta.square().sum(dim=0), *self.calibration)
@@ -140,7 +145,7 @@ class EquivariantModel(Model):
 
         For small kappa, the mean of exp(2i phi) is eta / 2.
         """
-        unknowns = SHELLS + len(self.constant)
+        unknowns = len(self.tidal) + len(self.constant)
 
         def products(tile: TrainingTile) -> Tensor:
             """Of every pair among the regressors and, last, the direction."""
@@ -153,8 +158,8 @@ class EquivariantModel(Model):
         sums = training + validation
         # A unit ridge leaves empty shells at 0, and tames a sample of a few galaxies.
         fit = torch.tensor(2 * np.linalg.solve(sums[:-1, :-1] + np.eye(unknowns), sums[:-1, -1]))
-        self.tidal.copy_(fit[:SHELLS])
-        self.constant.copy_(fit[SHELLS:, None])
+        self.tidal.copy_(fit[: len(self.tidal)])
+        self.constant.copy_(fit[len(self.tidal) :, None])
 
     def loss(self, eta: Tensor, shapes: Shapes) -> Tensor:
         return super().loss(eta + self.constant, shapes)

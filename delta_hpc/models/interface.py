@@ -61,6 +61,8 @@ class Model(nn.Module):
     has_baseline: ClassVar[bool] = False
     """Whether `start` fits a simple model, which `baseline` gives. Training replaces that model
     only where validation shows that it does better."""
+    started_coefficients = 0
+    """How many numbers `start` fits to all of a fold's shapes. The amplitude allows for them."""
 
     property_mean: Tensor
     property_spread: Tensor

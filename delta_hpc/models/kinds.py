@@ -26,7 +26,7 @@ class Defaults:
 
     k: int
     max_distance: float | None  # Mpc/h
-    wide: bool  # whether it sees the wide quadrupoles
+    wide: bool  # whether it sees the wide quadrupoles, and so can allow for the selection
     schedules: tuple[str, ...] = ("growing", "full-batch")  # that suit it; the first is `auto`
     steps: int | None = None  # None: until validation stops improving
     pretrains: bool = False  # whether `Model.loss` has a pre-training phase

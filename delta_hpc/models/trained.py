@@ -1,7 +1,7 @@
 """A set of trained models, one for each fold, as it is stored. Reading it needs no torch."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,16 +12,27 @@ from delta_hpc.data.folds import FoldMap
 from delta_hpc.data.schema import ShapeConvention
 from delta_hpc.errors import InputError
 from delta_hpc.files import atomic
-from delta_hpc.formats import Format
+from delta_hpc.formats import Content, Format
 from delta_hpc.geometry.cells import Cells
 from delta_hpc.graph.neighbourhood import Neighbourhood
+from delta_hpc.models.amplitudes import Amplitudes, Terms
 from delta_hpc.models.architecture import Architecture
 
 if TYPE_CHECKING:
     from delta_hpc.models.interface import Model
     from delta_hpc.ops.interface import Ops
 
-MODELS_FORMAT = Format()
+
+def _from_format_1(content: Content, path: Path) -> Content:
+    """Those models saw spheres and no selection, and had one amplitude for all galaxies."""
+    return content | {
+        "neighbourhood": content["neighbourhood"] | {"rings": False, "selection": False},
+        "amplitude_terms": asdict(Terms()),
+        "fits": [fit | {"variation": [1.0]} for fit in content["fits"]],
+    }
+
+
+MODELS_FORMAT = Format(migrations=(_from_format_1,))
 DESCRIPTION = "models.json"
 FOLD_MAP = "folds.safetensors"
 HISTORY = "history.jsonl"
@@ -55,6 +66,7 @@ class Fit:
     validation_shapes: int
     training_improvement: float  # the paper's score on the training shapes, in percent
     checkpoint_s: float
+    variation: list[float] = field(default_factory=lambda: [1.0])  # see `Amplitudes`
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,12 @@ class TrainedModels:
     shape: ShapeConvention  # of the shapes that were learnt
     fold_map: FoldMap
     fits: list[Fit]
+    amplitude_terms: Terms
+
+    @property
+    def amplitudes(self) -> Amplitudes:
+        means = [fit.amplitude for fit in self.fits]
+        return Amplitudes(self.amplitude_terms, means, [fit.variation for fit in self.fits])
 
     def save(self) -> None:
         """Everything but the weights and the history, which training writes as it goes."""
@@ -77,6 +95,7 @@ class TrainedModels:
             "properties": self.properties,
             "shape": asdict(self.shape),
             "grid": asdict(folds.grid),
+            "amplitude_terms": asdict(self.amplitude_terms),
             "fits": [asdict(fit) for fit in self.fits],
         }
         MODELS_FORMAT.write(self.folder / DESCRIPTION, description)
@@ -94,6 +113,7 @@ class TrainedModels:
             ShapeConvention(**found["shape"]),
             FoldMap(Cells(**found["grid"]), arrays["cells"], arrays["regions"], len(fits)),
             fits,
+            Terms(**found["amplitude_terms"]),
         )
 
     def history(self) -> list[dict[str, Any]]:

@@ -139,6 +139,18 @@ def total(_: Any, value: Any) -> Any:
     return types.float32(_lanes), _emit(build)
 
 
+@intrinsic
+def smallest(_: Any, value: Any) -> Any:
+    def build(builder: Any, vector: Any) -> Any:
+        name = f"llvm.vector.reduce.fmin.v{LANES}f32"
+        reduce = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(ir.FloatType(), [_VECTOR]), name
+        )
+        return builder.call(reduce, [vector], fastmath=("nnan",))
+
+    return types.float32(_lanes), _emit(build)
+
+
 @intrinsic(prefer_literal=True)
 def zero_rows(_: Any, count: Any) -> Any:
     """A tuple of `count` zero vectors, which stay in registers."""

@@ -1,16 +1,18 @@
 """Applying the folds' models: each target gets the one that never saw its part of the sky."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from delta_hpc.data.folds import NO_FOLD
+from delta_hpc.data.folds import NO_FOLD, FoldMap
 from delta_hpc.data.schema import Column, Ellipticity
 from delta_hpc.data.subsets import split_rows
-from delta_hpc.graph.tiles import Tile
+from delta_hpc.graph.scene import Scene
+from delta_hpc.graph.tiles import Tile, cut_tile
 from delta_hpc.models import von_mises
+from delta_hpc.models.amplitudes import Amplitudes
 from delta_hpc.models.trained import TrainedModels
 from delta_hpc.training.feed import Feed
 from delta_hpc.training.setup import Setup
@@ -20,7 +22,8 @@ class Prediction(NamedTuple):
     """Every array is [n, 2] float32, in the internal frame."""
 
     eta: np.ndarray
-    ellipticities: dict[str, np.ndarray]  # `Ellipticity.IA`, then the model's own outputs
+    # The expected exp(2i phi) as `Ellipticity.IA`, and then the model's own outputs.
+    directions: dict[str, np.ndarray]
 
 
 def _rows_first(spin2: Tensor) -> np.ndarray:
@@ -36,43 +39,64 @@ class Ensemble:
             trained.model(fold, setup.ops, setup.world.device) for fold in range(len(trained.fits))
         ]
         self.feed = Feed(self.models[0], setup.scene, setup.budget)
+        self._amplitudes = trained.amplitudes
+        self._amplitude_folds = trained.fold_map
 
-    def folds(self, rows: np.ndarray) -> np.ndarray:
-        """[n]: whose model predicts each target; `NO_FOLD` for the mean of all."""
-        fold_map = self.trained.fold_map
+    def _folds_by(self, fold_map: FoldMap, rows: np.ndarray) -> np.ndarray:
         if fold_map.grid == self.targets.attributes.cells:
             return fold_map.fold(self.targets.take(Column.CELL, rows))
         return fold_map.fold_at(self.targets.coordinates(rows), sky=self.targets.space.sky)
 
-    def prepare(self, tile: Tile) -> Any:
-        """Inputs do not depend on the weights, so they serve the model of any fold."""
-        return self.models[0].prepare(tile)
+    def folds(self, rows: np.ndarray) -> np.ndarray:
+        """[n]: whose model predicts each target; `NO_FOLD` for the mean of all."""
+        return self._folds_by(self.trained.fold_map, rows)
+
+    def use_refitted(self, amplitudes: Amplitudes) -> None:
+        """Instead of the models' own. They are those of this catalog's own folds."""
+        self._amplitudes = amplitudes
+        self._amplitude_folds = FoldMap.of(self.targets, len(amplitudes.means))
 
     @torch.no_grad()
-    def on_inputs(self, inputs: Any, fold: int) -> Prediction:
-        members = range(len(self.models)) if fold == NO_FOLD else [fold]
-        models = [self.models[member] for member in members]
-        amplitude = float(np.mean([self.trained.fits[member].amplitude for member in members]))
+    def on_tile(self, tile: Tile, fold: int) -> Prediction:
+        models = self.models if fold == NO_FOLD else [self.models[fold]]
+        inputs = models[0].prepare(tile)  # they do not depend on the weights
         eta = torch.stack([model(inputs) for model in models]).mean(dim=0)
         directions: dict[str, Tensor] = {Ellipticity.IA: von_mises.mean_direction(eta)}
         outputs = [model.outputs(inputs) for model in models]
         for name in outputs[0]:
             directions[name] = torch.stack([each[name] for each in outputs]).mean(dim=0)
-        ellipticities = {name: _rows_first(amplitude * value) for name, value in directions.items()}
-        return Prediction(_rows_first(eta), ellipticities)
+        return Prediction(_rows_first(eta), {n: _rows_first(d) for n, d in directions.items()})
 
-    def predict(self, rows: np.ndarray, folds: np.ndarray) -> Prediction:
-        """For the targets `rows`, of which there is at least one, each by the model of its fold."""
+    def predict(self, rows: np.ndarray, scene: Scene | None = None) -> Prediction:
+        """For the targets `rows`, of which there is at least one, each by the model of its fold.
+
+        Another `scene` shows the same galaxies in other surroundings.
+        """
+        folds = self.folds(rows)
         eta = np.empty((len(rows), 2), np.float32)
-        ellipticities: dict[str, np.ndarray] = {}
+        directions: dict[str, np.ndarray] = {}
 
         def fill() -> None:
             for fold in np.unique(folds).tolist():
                 for some in split_rows(np.flatnonzero(folds == fold), self.feed.budget.tile_rows):
-                    found = self.on_inputs(self.feed.inputs(rows[some]), fold)
+                    found = self.on_tile(cut_tile(scene or self.scene, rows[some]), fold)
                     eta[some] = found.eta
-                    for name, values in found.ellipticities.items():
-                        ellipticities.setdefault(name, np.empty_like(eta))[some] = values
+                    for name, values in found.directions.items():
+                        directions.setdefault(name, np.empty_like(eta))[some] = values
 
         self.feed.surviving(fill)
-        return Prediction(eta, ellipticities)
+        return Prediction(eta, directions)
+
+    def ellipticities(self, rows: np.ndarray, prediction: Prediction) -> dict[str, np.ndarray]:
+        """The directions times their amplitudes. Only that of e_ia differs between galaxies."""
+        folds = self._folds_by(self._amplitude_folds, rows)
+        mean = self._amplitudes.mean(folds)
+        own = self._amplitudes.of(self.scene.targets, rows, folds)
+        return {
+            name: direction * (own if name == Ellipticity.IA else mean)[:, None]
+            for name, direction in prediction.directions.items()
+        }
+
+    def e_ia(self, rows: np.ndarray, scene: Scene | None = None) -> np.ndarray:
+        """[n, 2]"""
+        return self.ellipticities(rows, self.predict(rows, scene))[Ellipticity.IA]

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,49 +15,29 @@ from delta_hpc.cluster.ranks import World
 from delta_hpc.console import progress
 from delta_hpc.constants import scientific
 from delta_hpc.data.columns import Columns
-from delta_hpc.data.schema import Column, Ellipticity, Predicted, ellipticity_columns
+from delta_hpc.data.schema import Column, Predicted, ellipticity_columns
 from delta_hpc.data.subsets import split_rows
-from delta_hpc.data.survey_tiles import SurveyTiles, survey_tile_file
+from delta_hpc.data.survey_tiles import survey_tile_file
 from delta_hpc.errors import DeltaError
 from delta_hpc.files import UNFINISHED_SUFFIX, json_text
 from delta_hpc.geometry import frames
 from delta_hpc.models.trained import TrainedModels
 from delta_hpc.predict.about import ABOUT, About
 from delta_hpc.predict.ensemble import Ensemble
-from delta_hpc.predict.response import measure_response, why_not_cleaned
+from delta_hpc.predict.survey import Survey, measure_about
 from delta_hpc.training.setup import Setup
 
-PREDICTION_REVISION = scientific(1)
+PREDICTION_REVISION = scientific(2)
 ROW_GROUP_ROWS = 2**19
 # Floats barely compress, and trying would take as long as the model.
 _PARQUET_OPTIONS = {
     "compression": "none",
-    "use_dictionary": [Predicted.FOLD.value],
+    "use_dictionary": [Predicted.FOLD.value, Predicted.GROUP.value],
     "write_statistics": False,
 }
 
 
-def _measure_about(ensemble: Ensemble, world: World, tiles: SurveyTiles) -> About:
-    observed, space = ensemble.targets.attributes.shape, ensemble.targets.space
-    learnt = ensemble.trained.shape
-    if observed:
-        frame = observed.frame
-    elif ensemble.trained.fold_map.grid.sky == space.sky:
-        frame = learnt.frame
-    else:
-        frame = space.frame
-    reason = why_not_cleaned(observed, learnt)
-    response = None if reason else measure_response(ensemble, world, learnt.kind)
-    return About(
-        frame=frame,
-        kind="angle" if learnt.angles_only else learnt.kind,
-        tiles=tiles.describe(),
-        response=response,
-        not_cleaned=None if response else reason or "no galaxy has a shape",
-    )
-
-
-def _agree_on_about(ensemble: Ensemble, world: World, tiles: SurveyTiles, folder: Path) -> About:
+def _agree_on_about(ensemble: Ensemble, world: World, survey: Survey, folder: Path) -> About:
     """The tasks of a job array may each measure it. All use what the first of them wrote."""
     path = folder / ABOUT
 
@@ -66,47 +47,63 @@ def _agree_on_about(ensemble: Ensemble, world: World, tiles: SurveyTiles, folder
                 write_with_receipt(path, json_text(about.to_json()).encode())
 
     if not world.once(lambda: matches_receipt(path)):
-        measured = _measure_about(ensemble, world, tiles)
+        measured = measure_about(ensemble, world, survey)
         world.once(lambda: write_unless_written(measured))
-    return About.read(folder)
+    about = About.read(folder)
+    if about.refitted:
+        ensemble.use_refitted(about.refitted)
+    return about
 
 
-def _ids(catalog: Columns, rows: np.ndarray) -> pa.Array:
-    ids = catalog.take(Column.ID, rows)
-    missing = catalog.take(Column.ID_MISSING, rows) if Column.ID_MISSING in catalog else None
+def _id_array(ids: np.ndarray, missing: np.ndarray) -> pa.Array:
     if ids.dtype.kind == "T":
         return pa.array(ids.astype(object), pa.string(), mask=missing)
     return pa.array(ids, mask=missing)
 
 
+def _from_the_catalog(catalog: Columns, rows: np.ndarray, frame: str) -> dict[str, Any]:
+    """The columns that let users work with the predictions without joining them to the input."""
+
+    def column(name: Column, otherwise: Any) -> np.ndarray:
+        return catalog.take(name, rows) if name in catalog else otherwise
+
+    ids = catalog.take(Column.ID, rows)
+    id_missing = column(Column.ID_MISSING, np.zeros(len(rows), bool))
+    weight = column(Column.WEIGHT, np.zeros(len(rows), np.float32))
+    has_shape = weight > 0
+    e = frames.convert(column(Column.E, np.zeros((len(rows), 2), np.float32)), frame)
+    e[~has_shape] = np.nan
+    shape_id = _id_array(ids, id_missing | ~has_shape)
+    if Column.SHAPE_ID in catalog:
+        shape_id = _id_array(catalog.take(Column.SHAPE_ID, rows), ~has_shape)
+    group = pa.nulls(len(rows), pa.string())
+    if Column.GROUP in catalog:
+        group = pa.array(catalog.attributes.groups).take(catalog.take(Column.GROUP, rows))
+    return {
+        Predicted.ID: _id_array(ids, id_missing),
+        **dict(zip(catalog.space.coordinates, catalog.coordinates(rows).T)),
+        Predicted.GROUP: group,
+        Predicted.HAS_SHAPE: has_shape,
+        Predicted.SHAPE_ID: shape_id,
+        Predicted.E1: e[:, 0],
+        Predicted.E2: e[:, 1],
+        Predicted.WEIGHT: weight,
+    }
+
+
 def _table(ensemble: Ensemble, rows: np.ndarray, about: About) -> pa.Table:
-    catalog = ensemble.targets
-    folds = ensemble.folds(rows)
-    prediction = ensemble.predict(rows, folds)
+    prediction = ensemble.predict(rows)
     if not np.isfinite(prediction.eta).all():
         raise DeltaError("A prediction is not finite. Run `delta-hpc doctor`, and report this.")
     eta = frames.convert(prediction.eta, about.frame)
-    has_shape = np.zeros(len(rows), bool)
-    if Column.WEIGHT in catalog:
-        has_shape = catalog.take(Column.WEIGHT, rows) > 0
-    ellipticities = dict(prediction.ellipticities)
-    if response := about.response:
-        residual = catalog.take(Column.E, rows) - ellipticities[Ellipticity.IA]
-        clean = residual / np.float32(1 - response.r_ia / response.r_e)
-        ellipticities[Ellipticity.CLEAN] = np.where(has_shape[:, None], clean, np.nan)
-
-    columns = {
-        Predicted.ID: _ids(catalog, rows),
-        **dict(zip(catalog.space.coordinates, catalog.coordinates(rows).T)),
-        Predicted.FOLD: folds.astype(np.int8),
-        Predicted.HAS_SHAPE: has_shape,
-        Predicted.ANGLE_RAD: frames.to_angle(eta),
-        Predicted.KAPPA: np.sqrt(eta[:, 0] ** 2 + eta[:, 1] ** 2),
-    }
-    for name, e in ellipticities.items():
+    columns = _from_the_catalog(ensemble.targets, rows, about.frame)
+    columns[Predicted.FOLD] = ensemble.folds(rows).astype(np.int8)
+    columns[Predicted.ANGLE_RAD] = frames.to_angle(eta)
+    columns[Predicted.KAPPA] = np.sqrt(eta[:, 0] ** 2 + eta[:, 1] ** 2)
+    for name, e in ensemble.ellipticities(rows, prediction).items():
         columns |= dict(zip(ellipticity_columns(name), frames.convert(e, about.frame).T))
     columns[Predicted.ROW] = rows.astype(np.int32)
-    metadata = {"frame": about.frame, "delta_hpc": json.dumps(about.to_json())}
+    metadata = {"frame": about.frame, "delta_hpc": json.dumps(about.in_brief())}
     return pa.table(columns, metadata=metadata)
 
 
@@ -123,11 +120,12 @@ def _write_survey_tile(ensemble: Ensemble, rows: np.ndarray, about: About, path:
 
 
 def write_predictions(
-    setup: Setup, trained: TrainedModels, folder: Path, tiles: SurveyTiles, wanted: list[int]
+    setup: Setup, trained: TrainedModels, folder: Path, survey: Survey, wanted: list[int]
 ) -> None:
     """Write the survey tiles `wanted`, shared among the ranks. A file appears once it is whole."""
     ensemble, world = Ensemble(setup, trained), setup.world
-    about = _agree_on_about(ensemble, world, tiles, folder)
+    about = _agree_on_about(ensemble, world, survey, folder)
+    tiles = survey.tiles
     mine = tiles.share(wanted, world.rank, world.size)
     with world.together(), progress("predicting tiles", len(mine)) as advance:
         for tile in mine:

@@ -15,8 +15,8 @@ from delta_hpc.data.schema import WIDE_TERMS
 from delta_hpc.errors import DeltaError, InputError
 from delta_hpc.geometry.space import Space
 from delta_hpc.graph.scene import Scene
+from delta_hpc.graph.shells import SHELLS
 from delta_hpc.graph.tiles import cut_tile
-from delta_hpc.graph.wide import SHELLS
 from delta_hpc.models import von_mises
 from delta_hpc.models.architecture import Architecture
 from delta_hpc.models.interface import Model

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import safetensors.numpy
+import torch
 from torch import Tensor
 
 from delta_hpc.checksums import matches_receipt, write_with_receipt
@@ -14,6 +15,8 @@ from delta_hpc.data.folds import FoldMap
 from delta_hpc.data.schema import ShapeConvention
 from delta_hpc.files import json_text, read_json, write_text
 from delta_hpc.graph.neighbourhood import Neighbourhood
+from delta_hpc.models import von_mises
+from delta_hpc.models.amplitudes import Terms, fit_amplitude, shrinkage
 from delta_hpc.models.architecture import Architecture
 from delta_hpc.models.calibration import KAPPA_SUMS_SHAPE, KappaSums, kappa_sums
 from delta_hpc.models.interface import TrainingTile
@@ -67,7 +70,24 @@ def _take_steps(trainer: Trainer, fold: int, history: History, saved: Checkpoint
                     raise signals.interruption()
 
 
-def _calibrate(trainer: Trainer, angles_only: bool, checkpoint_s: float) -> Fit:
+def _variation(trainer: Trainer, terms: Terms) -> tuple[list[float], float]:
+    """How the amplitude follows the terms, and its `shrinkage`, by the calibrated model."""
+    if terms.count == 1:
+        return [1.0], 1.0
+    targets = trainer.batches.feed.scene.targets
+
+    def products(tile: TrainingTile) -> Tensor:
+        direction = von_mises.mean_direction(trainer.model(tile.inputs)).T.cpu().numpy()
+        sums = terms.products(targets, tile.rows.cpu().numpy(), direction)
+        return torch.from_numpy(sums).to(tile.rows.device)
+
+    training, validation = trainer.batches.totals(products, terms.products_shape)
+    sums = training + validation
+    mean, variation = fit_amplitude(terms, sums)
+    return variation, shrinkage(terms, sums, mean, trainer.model.started_coefficients)
+
+
+def _calibrate(trainer: Trainer, terms: Terms, angles_only: bool, checkpoint_s: float) -> Fit:
     def sums(tile: TrainingTile) -> Tensor:
         shapes = tile.shapes
         eta = trainer.model(tile.inputs)
@@ -76,8 +96,9 @@ def _calibrate(trainer: Trainer, angles_only: bool, checkpoint_s: float) -> Fit:
     batches = trainer.batches
     training, validation = (KappaSums(*total) for total in batches.totals(sums, KAPPA_SUMS_SHAPE))
     amplitude = trainer.model.calibrate(training, validation, learnt=trainer.chosen.step > 0)
+    variation, share = _variation(trainer, terms)
     return Fit(
-        amplitude=1.0 if angles_only else amplitude,
+        amplitude=1.0 if angles_only else share * amplitude,
         steps=trainer.schedule.step,
         best_step=trainer.chosen.step,
         validation_loss=trainer.chosen.loss,
@@ -85,16 +106,17 @@ def _calibrate(trainer: Trainer, angles_only: bool, checkpoint_s: float) -> Fit:
         validation_shapes=len(batches.validation),
         training_improvement=100 * training.score.sum() / len(batches.training),
         checkpoint_s=checkpoint_s,
+        variation=variation,
     )
 
 
-def _train_fold(trainer: Trainer, folder: Path, fold: int, angles_only: bool) -> None:
+def _train_fold(trainer: Trainer, folder: Path, fold: int, terms: Terms, angles_only: bool) -> None:
     history = History(folder, fold)
     saved = Checkpoints(folder, fold)
     _start_or_resume(trainer, fold, history, saved)
     _take_steps(trainer, fold, history, saved)
     trainer.finish()
-    fit = _calibrate(trainer, angles_only, saved.spent_s)
+    fit = _calibrate(trainer, terms, angles_only, saved.spent_s)
     trainer.batches.feed.clear()
     if trainer.world.leads:
         arrays = {name: value.cpu().numpy() for name, value in trainer.model.state_dict().items()}
@@ -118,6 +140,9 @@ def train_models(
     """Fill `folder` with a `TrainedModels`, going on from whatever an earlier run left there."""
     catalog = setup.scene.targets.catalog
     fold_map = FoldMap.of(catalog, folds)
+    terms = Terms()
+    if neighbourhood.selection:
+        terms = Terms(**setup.world.once(lambda: asdict(Terms.of(setup.scene.targets))))
 
     def is_trained(fold: int) -> bool:
         return all(matches_receipt(path(folder, fold)) for path in (weights_path, _fit_path))
@@ -125,12 +150,14 @@ def train_models(
     untrained = setup.world.once(lambda: [fold for fold in range(folds) if not is_trained(fold)])
     for fold in untrained:
         trainer = Trainer(setup, architecture, recipe, fold_map.split(fold))
-        _train_fold(trainer, folder, fold, shape.angles_only)
+        _train_fold(trainer, folder, fold, terms, shape.angles_only)
     if not setup.world.leads:
         return
     fits = [Fit(**read_json(_fit_path(folder, fold))) for fold in range(folds)]
     properties = catalog.attributes.properties
-    TrainedModels(folder, architecture, neighbourhood, properties, shape, fold_map, fits).save()
+    TrainedModels(
+        folder, architecture, neighbourhood, properties, shape, fold_map, fits, terms
+    ).save()
     histories = (History(folder, fold).path.read_text() for fold in range(folds))
     write_text(folder / HISTORY, "".join(histories))
     for fold in range(folds):

@@ -10,7 +10,7 @@ import numpy as np
 
 from delta_hpc.graph.margins import find_margin
 from delta_hpc.graph.scene import Scene
-from delta_hpc.graph.wide import SHELLS
+from delta_hpc.graph.shells import SHELLS
 
 # The default model's forward pass, in multiply-adds of a whole vector of channels.
 _EDGES = 16

@@ -14,6 +14,7 @@ import yaml
 from delta_hpc.checksums import checksum
 from delta_hpc.files import read_json
 from delta_hpc.workflow.keys import flattened
+from delta_hpc.workflow.method import SELECTION_KEY, SHELLS_KEY
 from delta_hpc.workflow.stage import Values
 
 ORIGINAL = "format_1"  # the summary's key for the old fingerprint, inputs and settings
@@ -36,6 +37,8 @@ def _settings(old: Values) -> Values:
         settings["graph.k"] = old["k"]
         settings["graph.max_distance"] = old["max_distance"]
         settings["wide quadrupoles"] = old["wide"]
+        settings[SHELLS_KEY] = "spheres"
+        settings[SELECTION_KEY] = False
     if "seed" in old:
         settings["model.kind"] = old["kind"]
         settings["model.width"] = old["width"]

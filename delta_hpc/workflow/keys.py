@@ -11,6 +11,8 @@ def flattened(values: Values, prefix: str = "") -> Values:
     """
     flat: Values = {}
     for key, value in values.items():
+        if isinstance(value, list) and key == "tracers":
+            value = {str(number): section for number, section in enumerate(value)}
         if isinstance(value, dict):
             flat |= flattened(value, f"{prefix}{key}.")
         else:

@@ -1,6 +1,6 @@
 """Which models a run uses, and how they are trained: every `auto` of the config, resolved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from delta_hpc.config import Config
@@ -8,6 +8,9 @@ from delta_hpc.constants import constants_of
 from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.models.kinds import kinds, model_constants
 from delta_hpc.training.schedule import Recipe
+
+SHELLS_KEY = "the shape of the shells"
+SELECTION_KEY = "allowing for the selection"
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Method:
 
     @classmethod
     def of(cls, config: Config) -> Self:
+        """Spheres suit a box. On the sky, velocities smear them along the line of sight."""
         kind, graph, train = config.model.kind, config.graph, config.train
         defaults = kinds()[kind]
         neighbourhood = Neighbourhood(
@@ -28,6 +32,8 @@ class Method:
             if graph.max_distance == "auto"
             else graph.max_distance,
             wide=defaults.wide,
+            rings=defaults.wide and config.catalog.position.sky,
+            selection=defaults.wide,
         )
         recipe = Recipe.of(kind, train.schedule, train.steps, train.pretrain_steps, train.seed)
         return cls(kind, config.model.width, train.folds, neighbourhood, recipe)
@@ -41,7 +47,11 @@ class Method:
             settings["model.width"],
             settings["train.folds"],
             Neighbourhood(
-                settings["graph.k"], settings["graph.max_distance"], settings["wide quadrupoles"]
+                settings["graph.k"],
+                settings["graph.max_distance"],
+                settings["wide quadrupoles"],
+                settings[SHELLS_KEY] == "rings",
+                settings[SELECTION_KEY],
             ),
             Recipe(
                 growing=settings["train.schedule"] == "growing",
@@ -51,12 +61,20 @@ class Method:
             ),
         )
 
+    def of_first_release(self) -> Self:
+        """Release 0.1.0 had spheres everywhere, and knew no selection."""
+        return replace(
+            self, neighbourhood=replace(self.neighbourhood, rings=False, selection=False)
+        )
+
     @property
     def graph_settings(self) -> dict[str, Any]:
         return {
             "graph.k": self.neighbourhood.k,
             "graph.max_distance": self.neighbourhood.max_distance,
             "wide quadrupoles": self.neighbourhood.wide,
+            SHELLS_KEY: "rings" if self.neighbourhood.rings else "spheres",
+            SELECTION_KEY: self.neighbourhood.selection,
         }
 
     @property
@@ -75,7 +93,10 @@ class Method:
     @property
     def shell_constants(self) -> dict[str, Any]:
         """Those behind the wide quadrupoles, if the models see them."""
-        return constants_of("graph/wide.py") if self.neighbourhood.wide else {}
+        if not self.neighbourhood.wide:
+            return {}
+        selection = ["graph/selection.py"] if self.neighbourhood.selection else []
+        return constants_of("graph/shells.py", "graph/wide.py", *selection)
 
     @property
     def prediction_constants(self) -> dict[str, Any]:
@@ -86,4 +107,5 @@ class Method:
     @property
     def training_constants(self) -> dict[str, Any]:
         own = model_constants(self.kind, training=True)
-        return self.prediction_constants | own | constants_of("training")
+        amplitudes = ["models/amplitudes.py"] if self.neighbourhood.selection else []
+        return self.prediction_constants | own | constants_of("training", *amplitudes)

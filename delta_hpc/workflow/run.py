@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from delta_hpc.config import Config
-from delta_hpc.data.schema import STORE, Attributes, Column
+from delta_hpc.data.schema import RANDOMS, SPARE_RANDOMS, STORE, Attributes, Column
 from delta_hpc.errors import InputError
 from delta_hpc.hashing import digest
 from delta_hpc.ingest.locate import input_files
-from delta_hpc.workflow import applied
+from delta_hpc.workflow import applied, upgrade
 from delta_hpc.workflow.layout import PARTIAL
 from delta_hpc.workflow.method import Method
 from delta_hpc.workflow.records import RECORD, DamagedRecord, Ingredients, Record, describe_changes
 from delta_hpc.workflow.stage import Stage, Values
 from delta_hpc.workflow.table import STAGES, TABLE
-from delta_hpc.workflow.upgrade import link_records
 
 if TYPE_CHECKING:
     from delta_hpc.data.store import Store
@@ -53,9 +52,10 @@ class Run:
         self.staged: dict[str, Path] = {}
         self._records: dict[tuple[Path, int, int], Record] = {}
         self._damage: dict[tuple[Path, int, int], Path | None] = {}
+        self._methods: dict[tuple[Path, int, int] | None, Method] = {}  # for each catalog
         # Those that an earlier release wrote, as this one would have.
         self.upgraded: dict[str, Record] = {}
-        link_records(self)
+        upgrade.link_records(self)
 
     @cached_property
     def input_files(self) -> dict[str, list[Path]]:
@@ -108,7 +108,14 @@ class Run:
     def scene(self) -> "Scene":
         from delta_hpc.graph.scene import Scene
 
-        return Scene.of(self.store("ingest"), self.store("graph"))
+        return Scene.of(self.store("ingest"), self.store("graph"), self.method.neighbourhood)
+
+    def randoms(self, *, spare: bool = False) -> "Store | None":
+        """Those that show the selection, or those that are kept to test it. A box may have none."""
+        from delta_hpc.data.store import Store
+
+        path = self.folder("ingest") / (SPARE_RANDOMS if spare else RANDOMS)
+        return Store(path) if path.exists() else None
 
     @property
     def attributes(self) -> Attributes:
@@ -134,11 +141,19 @@ class Run:
     def models_record(self) -> Record:
         return self._applied[1] if self._applied else self.result("train")
 
-    @cached_property
+    @property
     def method(self) -> Method:
+        """That of the config, unless the models that it leads to were made by another."""
         if self._applied:
             return applied.method_of(self.models_record, self.config)
-        return Method.of(self.config)
+        catalog = self.folder("ingest")
+        key = self._identity(catalog) if (catalog / RECORD).exists() else None
+        if key not in self._methods:
+            for method in Method.of(self.config).of_first_release(), Method.of(self.config):
+                self._methods[key] = method  # the question is asked of this run, by that method
+                if method == Method.of(self.config) or upgrade.holds_first_models(self):
+                    break
+        return self._methods[key]
 
     def trained(self) -> "TrainedModels":
         from delta_hpc.models.trained import TrainedModels
@@ -159,6 +174,18 @@ class Run:
         if Column.CELL in columns:
             inputs["the catalog's grid of cells"] = vars(attributes.cells)
         return inputs
+
+    def randoms_input(self, *, spare: bool = False) -> Values:
+        record, name = self.result("ingest"), SPARE_RANDOMS if spare else RANDOMS
+        if not any(file.startswith(name) for file in record.checksums):
+            return {}
+        return {f"the catalog's {name}": record.digest(f"{name}/*/[0-9]*")}
+
+    def selection_inputs(self) -> Values:
+        """What the models see only if they allow for the selection."""
+        if not self.method.neighbourhood.selection:
+            return {}
+        return self.catalog_inputs(Column.TRACER_WEIGHT) | self.randoms_input()
 
     def result_input(self, stage: str) -> Values:
         record = self.models_record if stage == "train" else self.result(stage)

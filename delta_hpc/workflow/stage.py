@@ -43,7 +43,14 @@ class Size(NamedTuple):
 
     config: "Config"
     method: "Method"
-    galaxies: int
+    galaxies: int  # that are targets
+    in_files: dict[str, int]  # about how many rows each key of `Run.input_files` holds
+
+    @property
+    def rows_of_catalogs(self) -> dict[str, int]:
+        """By the keys of `Config.galaxy_catalogs`. Tracers are counted before their cuts."""
+        rows = {key: self.in_files[f"{key}.files"] for key in self.config.galaxy_catalogs}
+        return rows | {"catalog": self.galaxies}
 
 
 class Disk(NamedTuple):

@@ -105,7 +105,8 @@ def _training_fingerprints(run: "Run", labels: list[Values]) -> list[str]:
         for chunk in range(catalog.chunks)
     ]
     settings = {"kind": method.kind, "width": method.width, "folds": method.folds}
-    settings |= vars(method.neighbourhood) | vars(method.recipe) | {"paper": method.kind == "paper"}
+    settings |= {key: getattr(method.neighbourhood, key) for key in ("k", "max_distance", "wide")}
+    settings |= vars(method.recipe) | {"paper": method.kind == "paper"}
     fingerprints = []
     for each in labels:
         shape = {
@@ -132,22 +133,54 @@ def is_current(run: "Run", stage: Stage, record: Record) -> bool:
     return _original(record)["fingerprint"] in _training_fingerprints(run, [record.labels])
 
 
-def adopt_unfinished(run: "Run", stage: Stage, folder: Path) -> None:
-    """Make `folder` of the checkpoints that release 0.1.0 left for this config, if any."""
-    if stage.name != "train":  # the others are quick to redo
-        return
-    places = run.root / PARTIAL, run.root / PREVIOUS
+def _unfinished(run: "Run") -> Path | None:
+    """The folder of checkpoints that release 0.1.0 left for this config, if there is one."""
+    train = STAGES["train"]
     old = [
         path
-        for place in places
-        for path in place.glob(f"{stage.folder}-*")
+        for place in (PARTIAL, PREVIOUS)
+        for path in (run.root / place).glob(f"{train.folder}-*")
         if not any((path / name).exists() for name in (RECORD, CONFIG_COPY))
     ]
-    if not old or not _trains_as_then(run):
-        return
-    labels = [stage.labels(run) | {"shape.kind": kind} for kind in (None, "shear", "distortion")]
-    names = tuple(f"{stage.folder}-{each[:12]}" for each in _training_fingerprints(run, labels))
-    if found := next((path for path in old if path.name.startswith(names)), None):
+    if not old or run.method != run.method.of_first_release() or not _trains_as_then(run):
+        return None
+    labels = [train.labels(run) | {"shape.kind": kind} for kind in (None, "shear", "distortion")]
+    names = tuple(f"{train.folder}-{each[:12]}" for each in _training_fingerprints(run, labels))
+    return next((path for path in old if path.name.startswith(names)), None)
+
+
+def adopt_unfinished(run: "Run", stage: Stage, folder: Path) -> None:
+    """Make `folder` of those checkpoints. The other stages are quick to redo."""
+    if stage.name == "train" and (found := _unfinished(run)):
         for finished in *found.glob("fold-*"), *found.glob("fit-*"):
             receipt_path(finished, checksum(finished)).touch()
         found.rename(folder)
+
+
+def holds_first_models(run: "Run") -> bool:
+    """Whether the output holds models of this config, finished or not, by release 0.1.0's method.
+
+    Those stay in use with the settings that they were trained with. `run.method` must be that one.
+    """
+    config, train = run.config, STAGES["train"]
+    if config.catalog.randoms or config.catalog.weight or config.tracers:
+        return False
+    folders = [run.root / train.folder, *run.root.glob(f"*/{train.folder}-*")]
+    records = []
+    for folder in folders:
+        with suppress(InputError):
+            if (record := run.record_in(folder)) and record.ingredients.settings == train.settings(
+                run
+            ):
+                records.append(record)
+    if not records and all((folder / RECORD).exists() for folder in folders[1:]):
+        return False
+    try:
+        now = run.ingredients("train")
+        return (
+            any(record.ingredients == now or is_current(run, train, record) for record in records)
+            or run.partial("train").exists()
+            or _unfinished(run) is not None
+        )
+    except InputError:  # there is no catalog yet to tell by
+        return bool(records)

@@ -24,16 +24,20 @@ def inputs(run: Run) -> Values:
         **run.result_input("predict"),
         **run.result_input("train"),
         **run.catalog_inputs(Column.CELL, Column.E, Column.WEIGHT, Column.TRUTH, Column.GROUP),
-        "the list of groups": run.attributes.groups,
+        "the list of groups or bins": [run.attributes.groups, run.attributes.bins],
+        **run.catalog_inputs(Column.BIN, Column.TRACER_WEIGHT),
+        **run.randoms_input(spare=True),
     }
 
 
 def constants(run: Run) -> Values:
-    modules = "evaluate", "summing", "statistics", "jackknife", "correlation", "patch"
+    modules = "evaluate", "summing", "statistics", "jackknife", "blending", "patch"
     return constants_of(
         *(f"analysis/{name}.py" for name in modules),
         "graph/search.py",
+        "graph/shells.py",
         "graph/wide.py",
+        "graph/radial.py",
         "data/folds.py",
     )
 
@@ -44,7 +48,9 @@ def work(job: Job) -> Summary:
 
     run = job.run
     pool = Pool(job.threads(TASK_BYTES))
-    evaluate(run.scene(), run.trained(), run.folder("predict"), job.folder, pool)
+    evaluate(
+        run.scene(), run.randoms(spare=True), run.trained(), run.folder("predict"), job.folder, pool
+    )
     return {}
 
 

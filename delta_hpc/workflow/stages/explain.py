@@ -22,7 +22,7 @@ def inputs(run: Run) -> Values:
     columns = Column.CELL, Column.ID, Column.E, Column.WEIGHT, Column.PROPERTIES
     names = {"the list of properties": run.attributes.properties}
     weights = {"the result of train": run.models_record.digest("*.safetensors")}
-    return weights | run.catalog_inputs(*columns) | names
+    return weights | run.catalog_inputs(*columns) | run.selection_inputs() | names
 
 
 def constants(run: Run) -> Values:

@@ -24,6 +24,7 @@ def work(job: Job) -> Summary:
         job.world,
         job.threads(TASK_BYTES),
         run.config.compute.neighbours,
+        randoms=run.randoms() if run.method.neighbourhood.selection else None,
     )
     say(f"  {job.where(search)}")
     return {"search": search}
@@ -33,9 +34,11 @@ def disk(size: Size) -> Disk:
     from delta_hpc.data.schema import store_size
     from delta_hpc.graph.build import row_types
 
-    columns = row_types(size.method.neighbourhood)
+    catalog, neighbourhood = size.config.catalog, size.method.neighbourhood
+    has_randoms = catalog.position.sky or catalog.randoms is not None
+    columns = row_types(neighbourhood, neighbourhood.selection and has_randoms)
     row_bytes = {column: row.size_bytes for column, row in columns.items()}
-    return Disk(*store_size(size.galaxies, row_bytes))
+    return Disk(*store_size(sum(size.rows_of_catalogs.values()), row_bytes))
 
 
 STAGE = Stage(
@@ -46,7 +49,7 @@ STAGE = Stage(
     placement=Placement.THREADS_OR_GPUS,
     needs=("ingest",),
     settings=lambda run: run.method.graph_settings,
-    inputs=lambda run: run.catalog_inputs(),
+    inputs=lambda run: run.catalog_inputs() | run.selection_inputs(),
     constants=lambda run: constants_of("graph/search.py") | run.method.shell_constants,
     is_cache=True,
     disk=disk,

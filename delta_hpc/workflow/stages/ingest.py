@@ -16,15 +16,22 @@ if TYPE_CHECKING:
 # A galaxy's rows in the work folder: cleaned, by ID and sorted; and then the match's index.
 SCRATCH_ROW_BYTES = 130
 MATCH_ROW_BYTES = 170
+OVERLAP_ROW_BYTES = 40  # the index that finds the galaxies which are listed twice
+# A random point's rows there: as it was read, and sorted.
+THINNED_ROW_BYTES = 36
+SORTED_ROW_BYTES = 41
 
 
 def settings(run: Run) -> Values:
     """Keys at their defaults are left out, so that a new key does not make old stores stale."""
     config = run.config
-    sections = {"catalog", "shapes"}
+    sections = {"catalog", "shapes", "tracers"}
     if config.catalog.position.sky:
         sections.add("cosmology")
     values = flattened(config.model_dump(mode="json", include=sections, exclude_defaults=True))
+    values.pop("catalog.magnification_slope", None)  # only the predictions depend on it
+    if config.bins:  # as a list, since their order numbers the bins
+        values["bins"] = [[name, edges] for name, edges in config.bins.items()]
     return {key: value for key, value in values.items() if not key.endswith(".files")}
 
 
@@ -59,6 +66,32 @@ def work(job: Job) -> Summary:
     return job.world.once(alone)
 
 
+def _disk_of_randoms(size: Size) -> Disk:
+    from delta_hpc.data.schema import Column, store_size
+    from delta_hpc.ingest import randoms, stand_in
+
+    config, rows = size.config, size.rows_of_catalogs
+    used = spare = 0
+    scratch = 0.0
+    for key, each in config.galaxy_catalogs.items():
+        if each.randoms:
+            given, wanted = size.in_files[f"{key}.randoms.files"], randoms.BOTH_PER_GALAXY
+            served = min(rows[key], given // wanted)
+            used += randoms.RANDOMS_PER_GALAXY * served
+            spare += randoms.SPARE_RANDOMS_PER_GALAXY * served
+            scratch += min(given, randoms.SURPLUS * wanted * rows[key]) * THINNED_ROW_BYTES
+        elif each.position.sky:
+            used += stand_in.STAND_IN_COPIES * rows[key]
+            spare += stand_in.SPARE_STAND_IN_COPIES * rows[key]
+    row_bytes = {Column.POSITION: 3 * 8, Column.TRACER_WEIGHT: 4, Column.STAND_IN: 1}
+    stores = [store_size(count, row_bytes) for count in (used, spare) if count]
+    return Disk(
+        sum(size_bytes for size_bytes, _ in stores),
+        sum(files + 2 for _, files in stores),  # and its index's files
+        scratch + SORTED_ROW_BYTES * (used + spare),
+    )
+
+
 def disk(size: Size) -> Disk:
     from delta_hpc.data.schema import Column, store_size
 
@@ -74,9 +107,24 @@ def disk(size: Size) -> Disk:
         row_bytes[Column.TRUTH] = 2 * 4
     if config.catalog.groups:
         row_bytes[Column.GROUP] = 1
+    if config.bins:
+        row_bytes[Column.BIN] = 2
+    if config.shapes:
+        row_bytes[Column.SHAPE_ID] = 8
+    if any(each.weight for each in config.galaxy_catalogs.values()):
+        row_bytes[Column.TRACER_WEIGHT] = 4
     scratch = SCRATCH_ROW_BYTES + (MATCH_ROW_BYTES if config.shapes else 0)
-    size_bytes, files = store_size(size.galaxies, row_bytes)
-    return Disk(size_bytes, files + 4, scratch * size.galaxies)  # and the two indexes' files
+    if config.tracers:
+        row_bytes[Column.IS_TARGET] = 1
+        scratch += OVERLAP_ROW_BYTES
+    rows = size.rows_of_catalogs
+    size_bytes, files = store_size(sum(rows.values()), row_bytes)
+    randoms = _disk_of_randoms(size)
+    return Disk(
+        size_bytes + randoms.size_bytes,
+        files + 4 + randoms.files,  # and the two indexes' files
+        scratch * sum(rows.values()) + randoms.scratch_bytes,
+    )
 
 
 STAGE = Stage(

@@ -16,25 +16,37 @@ if TYPE_CHECKING:
     from delta_hpc.workflow.job import Job
     from delta_hpc.workflow.run import Run
 
-ROW_BYTES = 8 + 3 * 8 + 8 + 4 + 4  # the ID, coordinates, angle, kappa and row
+# Both IDs, the coordinates, the shape and its weight, the angle, kappa and the row.
+ROW_BYTES = 2 * 8 + 3 * 8 + 3 * 4 + 8 + 4 + 4
 ELLIPTICITY_BYTES = 2 * 4
 FILE_BYTES = 2500  # Parquet's headers
+
+
+def settings(run: Run) -> Values:
+    slope = run.config.catalog.magnification_slope if run.config.catalog.position.sky else None
+    own: Values = {"applying other models": run.config.predict.model is not None}
+    if slope is not None:
+        own["catalog.magnification_slope"] = slope
+    return run.method.graph_settings | own
 
 
 def inputs(run: Run) -> Values:
     from delta_hpc.data.schema import Column
 
-    shape = run.attributes.shape
-    columns = [Column.COORDINATES, Column.CELL, Column.ID, Column.ID_MISSING, Column.PROPERTIES]
+    about = run.attributes
     return {
         **run.result_input("train"),
-        **run.catalog_inputs(*columns, Column.E, Column.WEIGHT),
-        "the shapes' frame or kind": asdict(shape) if shape else None,
+        **run.catalog_inputs(*(column for column in Column if column != Column.TRUTH)),
+        **run.randoms_input(),
+        **run.randoms_input(spare=True),
+        "the shapes' frame or kind": asdict(about.shape) if about.shape else None,
+        "the list of groups or bins": [about.safe_group_column, about.groups, about.bins],
     }
 
 
 def constants(run: Run) -> Values:
-    return run.method.prediction_constants | constants_of("predict", "graph/direct.py")
+    own = "predict", "graph/direct.py", "graph/radial.py", "models/amplitudes.py"
+    return run.method.prediction_constants | constants_of(*own, "graph/selection.py")
 
 
 def check(run: Run, request: Request) -> None:
@@ -72,10 +84,19 @@ def work(job: Job) -> Summary:
 
     if wanted := world.once(choose):
         from delta_hpc.predict.export import write_predictions
+        from delta_hpc.predict.survey import Survey
 
-        trained = job.run.trained()
+        run = job.run
+        trained = run.trained()
+        survey = Survey(
+            tiles,
+            run.randoms(),
+            run.randoms(spare=True),
+            run.config.catalog.magnification_slope,
+            models_are_its_own=run.config.predict.model is None,
+        )
         with job.setup(trained.architecture) as setup:
-            write_predictions(setup, trained, job.folder, tiles, wanted)
+            write_predictions(setup, trained, job.folder, survey, wanted)
 
     def conclude() -> Summary:
         if missing := [path for path in paths.values() if not path.exists()]:
@@ -84,7 +105,7 @@ def work(job: Job) -> Summary:
                 f"the others are in {job.folder}"
             )
             return None
-        return About.read(job.folder).to_json()
+        return About.read(job.folder).in_brief()
 
     return world.once(conclude)
 
@@ -101,8 +122,6 @@ def disk(size: Size) -> Disk:
     ellipticities = ["ia"]
     if size.method.neighbourhood.wide:
         ellipticities.append("linear")
-    if size.config.shape and size.config.shape.kind:
-        ellipticities.append("clean")
     row_bytes = ROW_BYTES + ELLIPTICITY_BYTES * len(ellipticities)
     files = most_survey_tiles(size.galaxies)
     return Disk(row_bytes * size.galaxies + FILE_BYTES * files, files + 1)
@@ -115,7 +134,7 @@ STAGE = Stage(
     work=work,
     placement=Placement.ARRAY,
     needs=("ingest", "graph", "train"),
-    settings=lambda run: run.method.graph_settings,
+    settings=settings,
     inputs=inputs,
     constants=constants,
     check=check,

@@ -29,11 +29,16 @@ def inputs(run: Run) -> Values:
     from delta_hpc.data.schema import Column
 
     columns = run.catalog_inputs(Column.CELL, Column.E, Column.WEIGHT, Column.PROPERTIES)
+    if run.method.neighbourhood.selection:  # the amplitudes follow the redshift and the group
+        columns |= run.catalog_inputs(Column.COORDINATES, Column.IS_TARGET) | run.selection_inputs()
+        if name := run.attributes.safe_group_column:
+            columns |= run.catalog_inputs(Column.GROUP)
+            columns["the list of groups"] = [name, run.attributes.groups]
     return columns | {"whether the shapes are only angles": _shape(run).angles_only}
 
 
 def labels(run: Run) -> Values:
-    """The shapes are stored in one frame, and their kind matters only for cleaning them."""
+    """The shapes are stored in one frame, and their kind changes no weight."""
     shape = _shape(run)
     properties = run.attributes.properties
     return {"shape.frame": shape.frame, "shape.kind": shape.kind, "properties": properties}
@@ -58,7 +63,11 @@ def work(job: Job) -> Summary:
 
     method, attributes = job.run.method, job.run.attributes
     architecture = Architecture(
-        method.kind, method.width, attributes.property_mean, attributes.property_spread
+        method.kind,
+        method.width,
+        attributes.property_mean,
+        attributes.property_spread,
+        method.neighbourhood.rings,
     )
     with job.setup(architecture) as setup:
         train_models(
