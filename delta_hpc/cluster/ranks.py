@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -52,6 +53,11 @@ def launched() -> Launch | None:
     return None
 
 
+# Gloo's thread must not be the last to hold a tensor. Freeing one takes Python's lock, and a thread
+# that asks for it while Python is exiting aborts the process, after all its work is done.
+_recent_work: deque[Any] = deque(maxlen=8)
+
+
 @dataclass(frozen=True)
 class World:
     rank: int = 0
@@ -78,7 +84,9 @@ class World:
         if self.size > 1:
             import torch
 
-            torch.distributed.all_reduce(torch.from_numpy(values))
+            work = torch.distributed.all_reduce(torch.from_numpy(values), async_op=True)
+            _recent_work.append(work)
+            work.wait()
         return values
 
     def barrier(self) -> None:

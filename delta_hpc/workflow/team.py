@@ -63,3 +63,7 @@ def serve() -> None:
     except DeltaError as error:
         local.report(error)
         sys.exit(error.exit_status)
+    # All is on the disk. Taking torch apart is slow, and its threads can abort a finished rank.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
