@@ -1,0 +1,10 @@
+output: equivariant
+catalog:
+  files: galaxies.csv
+  id: name
+  position: {ra: ra, dec: dec, redshift: z}
+  shape: {e1: e1, e2: e2, frame: west-north, kind: shear}
+  properties: [colour]
+model: {kind: equivariant}
+train: {steps: 6}
+compute: {device: cpu}
