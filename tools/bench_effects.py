@@ -46,7 +46,7 @@ def score(work, seed, name):
         else Survey(**NO_EFFECTS | EFFECTS[name], ra_width_deg=29, seed=seed)
     )
     config = load_config(write_mock(mock, folder), ["compute.processes=1"])
-    config.shape.kind = None  # the lensing response is not needed
+    config.catalog.magnification_slope = None  # the lensing response is not needed
     pipeline.train(config)
     metrics = pipeline.evaluate(config)
     scores = (each["pure_improvement"] for each in (metrics, *metrics["groups"].values()))

@@ -1,6 +1,6 @@
 """Two surveys at 2 and 20 million galaxies: each stage's time a galaxy, and the peak memory.
 
-It needs about 20 GB of disk.
+It needs about 35 GB of disk.
 """
 
 import argparse
@@ -15,7 +15,7 @@ FOOTPRINTS = {
     "2": ("ra_width_deg=86", "dec_min_deg=0", "dec_max_deg=21.5"),
     "20": ("ra_width_deg=257", "dec_min_deg=-15", "dec_max_deg=75"),
 }
-DEPTH = "redshift_max=0.8", "falloff_redshift=1.0", "extra_shapes=2.05"
+DEPTH = "redshift_max=0.8", "falloff_redshift=1.0", "extra_shapes=2.05", "stripe_amplitude=0"
 SETTINGS = "compute.memory_gb=8", "train.steps=2", "train.schedule=full-batch"
 STAGES = "ingest", "graph", "train", "predict", "evaluate", "report"
 
