@@ -115,7 +115,7 @@ def test_scores_across_chunks_are_those_of_one_chunk(chunked, tmp_path):
     folder = shutil.copytree(chunked.output / "models", one.output / "models")
     replace(Record.read(folder), ingredients=Run(one).ingredients("train")).write(folder)
     expected, found = pipeline.evaluate(one), pipeline.evaluate(chunked)
-    assert Run(one).store("ingest").chunks == 1 and len(numbers(expected)) > 100
+    assert Run(one).store("ingest").chunks == 1 and len(numbers(expected)) > 145
     # Rounding can move a galaxy from one fine step of a trend to the next.
     np.testing.assert_allclose(numbers(found), numbers(expected), rtol=2e-3, atol=1e-5)
 
