@@ -20,7 +20,7 @@ from delta_hpc.ingest.tracer_weights import steady
 
 STORES = RANDOMS, SPARE_RANDOMS
 _AXES = "x", "y", "z"
-_ROW_TYPES = {
+ROW_TYPES = {
     Column.POSITION: store.RowType((3,), np.float64),
     Column.TRACER_WEIGHT: store.RowType((), np.float32),
     Column.STAND_IN: store.RowType((), bool),
@@ -105,7 +105,7 @@ def write_stores(
         share = float(np.where(is_stand_in, wanted, 0).sum() / wanted.sum())
         path, files = catalog_path.with_name(name), [work / run["file"] for run in own]
         attributes = Attributes(rows, chunk_rows, placing.space, stand_in_share=share)
-        store.create(path, attributes, _ROW_TYPES)
+        store.create(path, attributes, ROW_TYPES)
         writer = _StoreWriter(path, files, np.array(list(map(steady, scale))), is_stand_in)
         tasks = chunk_tasks(files, rows, chunk_rows, task_rows)
         bounds = pool.map(f"writing {path.stem.replace('_', ' ')}", writer.write_chunks, tasks)

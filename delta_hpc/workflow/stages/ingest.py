@@ -67,8 +67,8 @@ def work(job: Job) -> Summary:
 
 
 def _disk_of_randoms(size: Size) -> Disk:
-    from delta_hpc.data.schema import Column, store_size
-    from delta_hpc.ingest import randoms, stand_in
+    from delta_hpc.data.schema import store_size
+    from delta_hpc.ingest import random_stores, randoms, stand_in
 
     config, rows = size.config, size.rows_of_catalogs
     used = spare = 0
@@ -83,7 +83,7 @@ def _disk_of_randoms(size: Size) -> Disk:
         elif each.position.sky:
             used += stand_in.STAND_IN_COPIES * rows[key]
             spare += stand_in.SPARE_STAND_IN_COPIES * rows[key]
-    row_bytes = {Column.POSITION: 3 * 8, Column.TRACER_WEIGHT: 4, Column.STAND_IN: 1}
+    row_bytes = {column: row.size_bytes for column, row in random_stores.ROW_TYPES.items()}
     stores = [store_size(count, row_bytes) for count in (used, spare) if count]
     return Disk(
         sum(size_bytes for size_bytes, _ in stores),
