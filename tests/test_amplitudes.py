@@ -6,7 +6,7 @@ import pytest
 from delta_hpc.data.columns import Columns, in_memory
 from delta_hpc.geometry.space import Space
 from delta_hpc.graph.scene import Points
-from delta_hpc.models.amplitudes import Amplitudes, Terms, fit_amplitude, shrinkage
+from delta_hpc.models.amplitudes import Amplitudes, Terms, fit_terms, shrinkage
 
 GROUPS = {"groups": ["blue", "red"], "safe_group_column": "type"}
 
@@ -27,7 +27,7 @@ def fitted(count, true_amplitude, seed=0, bias=0.0, crowding=0.0):
     catalog = Columns(arrays.arrays, replace(arrays.attributes, **GROUPS))
     targets = Points(catalog, in_memory(catalog.space, density=1e-3 * np.exp(log_density)))
     terms = Terms.of(targets)
-    mean, variation = fit_amplitude(terms, terms.products(targets, rows, direction))
+    mean, variation = fit_terms(terms, terms.products(targets, rows, direction))
     return Amplitudes(terms, [mean], [variation]).of(targets, rows, 0 * rows), truth
 
 

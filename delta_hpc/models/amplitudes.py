@@ -121,7 +121,7 @@ class Terms:
         return self.count + 4, self.count + 4
 
     def products(self, targets: Points, rows: np.ndarray, direction: np.ndarray) -> np.ndarray:
-        """The weighted sums that `fit_amplitude` needs, from the expected `direction` [n, 2].
+        """The weighted sums that `fit_terms` needs, from the expected `direction` [n, 2].
 
         They are the products of every pair among: m times each term; a constant in each component,
         which absorbs an additive bias; e; and last, for the noise, the root of w times e.
@@ -156,7 +156,7 @@ def shrinkage(terms: Terms, products: np.ndarray, mean: float, coefficients: int
     return max(float(1 - coefficients / squared), LEAST_SHRINKAGE)
 
 
-def fit_amplitude(terms: Terms, products: np.ndarray) -> tuple[float, list[float]]:
+def fit_terms(terms: Terms, products: np.ndarray) -> tuple[float, list[float]]:
     """The mean amplitude, which is not negative, and the terms' coefficients over it.
 
     It is weighted least squares. The prior keeps the amplitude nearly level in a small sample.

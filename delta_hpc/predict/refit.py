@@ -11,7 +11,7 @@ from delta_hpc.constants import scientific
 from delta_hpc.data.folds import FoldMap
 from delta_hpc.data.schema import Column, Ellipticity
 from delta_hpc.data.subsets import Subset
-from delta_hpc.models.amplitudes import Amplitudes, Terms, fit_amplitude
+from delta_hpc.models.amplitudes import Amplitudes, Terms, fit_terms
 from delta_hpc.predict.ensemble import Ensemble
 
 # At most so many stretches of so many shapes, spread evenly, are used.
@@ -43,7 +43,5 @@ def refit_amplitudes(ensemble: Ensemble, world: World) -> Amplitudes | None:
                 own = folds == fold
                 products[fold] += terms.products(targets, rows[own], direction[own])
     products = world.total(products)
-    fits = [
-        fit_amplitude(terms, np.delete(products, fold, 0).sum(0)) for fold in range(fold_map.folds)
-    ]
+    fits = [fit_terms(terms, np.delete(products, fold, 0).sum(0)) for fold in range(fold_map.folds)]
     return Amplitudes(terms, [mean for mean, _ in fits], [variation for _, variation in fits])

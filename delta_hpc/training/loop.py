@@ -16,7 +16,7 @@ from delta_hpc.data.schema import ShapeConvention
 from delta_hpc.files import json_text, read_json, write_text
 from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.models import von_mises
-from delta_hpc.models.amplitudes import Terms, fit_amplitude, shrinkage
+from delta_hpc.models.amplitudes import Terms, fit_terms, shrinkage
 from delta_hpc.models.architecture import Architecture
 from delta_hpc.models.calibration import KAPPA_SUMS_SHAPE, KappaSums, kappa_sums
 from delta_hpc.models.interface import TrainingTile
@@ -83,7 +83,7 @@ def _variation(trainer: Trainer, terms: Terms) -> tuple[list[float], float]:
 
     training, validation = trainer.batches.totals(products, terms.products_shape)
     sums = training + validation
-    mean, variation = fit_amplitude(terms, sums)
+    mean, variation = fit_terms(terms, sums)
     return variation, shrinkage(terms, sums, mean, trainer.model.started_coefficients)
 
 
