@@ -457,8 +457,11 @@ class Model(Section):
 
 
 class Train(Section):
-    folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] = 2
-    """Regions of the sky. Each is predicted by a model trained on the others."""
+    folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] | Auto = "auto"
+    """Regions of the sky. Each is predicted by a model trained on the others. `auto` is 5 for
+    1,000 to 150,000 shapes, and otherwise 2. For `paper` it is always 2."""
+    start: Literal["mocks", "scratch"] = "mocks"
+    """From the shipped weights, which were trained on mocks, or from random ones, as `paper` is."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """Seeds the initial weights and every random choice."""
     steps: Count | Auto = "auto"
@@ -584,7 +587,7 @@ class Config(Section):
 
     >>> catalog = {"files": "box.parquet", "position": {"x": "x", "y": "y", "z": "z"}}
     >>> Config(output="runs/a", catalog=catalog, predict={"model": "runs/b"}).train.folds
-    2
+    'auto'
     """
 
     output: Folder

@@ -35,7 +35,7 @@ def box_settings(box_file):
     catalog = {"files": [str(box_file)], "id": "id", "position": BOX | {"periodic": 140}}
     return {
         "catalog": catalog | {"shape": BOX_SHAPE, "truth": truth, "groups": "is_satellite"},
-        "train": {"steps": STEPS},
+        "train": {"steps": STEPS, "folds": 2},
         "compute": {"processes": 1, "device": "cpu"},
     }
 

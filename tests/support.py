@@ -149,7 +149,7 @@ def clumps(n, side, seed=0):
 def scene_of(space, position, k=16, max_distance=40.0, **arrays):
     catalog, rows = in_memory(space, position=position, **arrays), np.arange(len(position))
     table, _ = find_neighbours(catalog, rows, k, max_distance)
-    wide = wide_quadrupoles(position, catalog, Neighbourhood(k, max_distance, True))
+    wide = wide_quadrupoles(position, catalog, Neighbourhood(k, max_distance, True, close=True))
     return Scene.of(catalog, in_memory(space, neighbours=table, wide=wide))
 
 

@@ -6,7 +6,7 @@ import pytest
 from delta_hpc.data.columns import Columns, in_memory
 from delta_hpc.geometry.space import Space
 from delta_hpc.graph.scene import Points
-from delta_hpc.models.amplitudes import Amplitudes, Terms, fit_terms, shrinkage
+from delta_hpc.models.amplitudes import Amplitudes, Terms, fit_terms
 
 GROUPS = {"groups": ["blue", "red"], "safe_group_column": "type"}
 
@@ -57,18 +57,3 @@ def test_groups_of_another_column_get_the_mix_that_the_amplitudes_were_fitted_to
         about = replace(arrays.attributes, **GROUPS | {"safe_group_column": column})
         targets = Points(Columns(arrays.arrays, about), arrays)
         assert amplitudes.of(targets, rows, 0 * rows) == pytest.approx(expected)
-
-
-def test_a_shrunk_fit_of_a_faint_signal_has_a_slope_of_1_on_new_shapes():
-    rng, rows, coefficients = np.random.default_rng(0), np.arange(2000), 14
-    sums = np.zeros(3)
-    for _ in range(200):
-        features = rng.normal(size=(2 * len(rows), coefficients))
-        truth = 0.09 * features[:, 0]
-        e = truth + rng.normal(size=len(truth))
-        fit = features @ np.linalg.lstsq(features, e)[0]
-        catalog = in_memory(Space(sky=False), e=e.reshape(-1, 2), weight=np.full(len(rows), 7.0))
-        products = Terms().products(Points(catalog, catalog), rows, fit.reshape(-1, 2))
-        share = shrinkage(Terms(), products, 1.0, coefficients)
-        sums += [fit @ truth * share, fit @ fit * share**2, fit @ truth / (fit @ fit) / 200]
-    assert sums[0] / sums[1] == pytest.approx(1, abs=0.07) and sums[2] < 0.75

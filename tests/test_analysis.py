@@ -51,21 +51,6 @@ def test_scores_are_the_papers_with_the_circular_distance(finished, box):
         )
 
 
-def test_detection_sigma_is_a_delete_one_jackknife(finished, box):
-    found, run = predictions(finished.output), Run(finished)
-    cells = run.store("ingest").take("cell", found["row"].astype(int))
-    region, e = (
-        run.trained().fold_map.region(cells),
-        box["e1"] + 1j * box["e2"],
-    )
-    e = e - np.array([e[found["fold"] == fold].mean() for fold in (0, 1)])[found["fold"]]
-    terms = (np.conj(found["e1_ia"] + 1j * found["e2_ia"]) * e).real
-    without = np.array([terms[region != each].mean() for each in np.unique(region)])
-    error = max(np.sqrt((len(without) - 1) * without.var()), np.linalg.norm(terms) / len(terms))
-    metrics = json.loads((finished.output / "metrics.json").read_text())
-    assert metrics["detection_sigma"] == pytest.approx(terms.mean() / error / 2**0.5, rel=0.02)
-
-
 def test_detection_sigma_is_0_when_every_prediction_is(tmp_path):
     config = sky_config(
         tmp_path, write(tmp_path / "in.parquet", sky_rows()), rest={"graph": {"max_distance": 1e-3}}

@@ -4,9 +4,10 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 from support import sky_config, sky_rows, whole, write
 
-from delta_hpc import pipeline
+from delta_hpc import Config, pipeline
 from delta_hpc.data.folds import FoldMap
 from delta_hpc.data.subsets import Subset
+from delta_hpc.workflow.method import Method
 from delta_hpc.workflow.run import Run
 
 
@@ -54,3 +55,18 @@ def test_validation_takes_a_tenth_of_the_other_folds(catalog):
     assert validation.weight / (validation.weight + training.weight) == pytest.approx(
         0.1, abs=0.005
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "shapes", "folds"),
+    [
+        ({}, 999, 2),
+        ({}, 6000, 5),
+        ({}, 150_001, 2),
+        ({"model": {"kind": "paper"}}, 6000, 2),
+        ({"train": {"folds": 3}}, 6000, 3),
+    ],
+)
+def test_more_folds_are_used_where_they_are_cheap(settings, shapes, folds, box_settings):
+    config = Config(output="run", catalog=box_settings["catalog"], **settings)
+    assert Method.of(config, shapes).folds == folds

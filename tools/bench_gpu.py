@@ -136,7 +136,7 @@ if __name__ == "__main__":
         lambda rows: wide_quadrupoles(
             catalog.take(Column.POSITION, rows),
             catalog,
-            Neighbourhood(16, 40.0, True),
+            Neighbourhood(16, 40.0, True, close=True),
             kernel=kernel,
         ),
     )

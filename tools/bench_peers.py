@@ -93,7 +93,13 @@ def neighbours(work, maker):
     seconds = {}
     for wide in False, True:
         shutil.rmtree(path := work / "neighbours/graph", ignore_errors=True)
-        arguments = path, Neighbourhood(16, 40.0, wide), World(), resources.cores(), "tree"
+        arguments = (
+            path,
+            Neighbourhood(16, 40.0, wide, close=wide),
+            World(),
+            resources.cores(),
+            "tree",
+        )
         seconds[wide] = timed(lambda a=arguments: build_graph(Run(config).store("ingest"), *a))[1]
     row(
         f"neighbours of {len(position):,}, store to store",

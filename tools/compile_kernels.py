@@ -49,7 +49,7 @@ def launches(widths):
     position, kernel = catalog.take(Column.POSITION, rows), partial(triton_shells.shell_sums, "cpu")
     for rings in True, False:
         wide = wide_quadrupoles(
-            position, catalog, Neighbourhood(16, None, True, rings), None, kernel
+            position, catalog, Neighbourhood(16, None, True, rings, close=True), None, kernel
         )
     for kind, defaults in kinds().items():
         graph = in_memory(space, neighbours=np.zeros((40, defaults.k), np.int32), wide=wide)

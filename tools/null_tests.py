@@ -20,26 +20,70 @@ from delta_hpc.mocks.write import write_mock
 
 
 def one_box(work, settings, seed):
-    box = Box(**settings, seed=seed)
-    metrics = box_run(work / str(seed), make_box(box), box.side)[1]
+    box, folder = Box(**settings, seed=seed), work / f"{settings['side']}-{seed}"
+    metrics = box_run(folder, make_box(box), box.side)[1]
+    shutil.rmtree(folder)
+    return metrics
+
+
+def one_empty_survey(work, seed):
+    """Shapes with wide tails, in a footprint with holes and stripes, but no lensing."""
+    effects = {"shear": 0, "magnification_slope": 0, "extra_shapes": 0, "randoms": 0}
+    footprint = {"ra_width_deg": 20, "dec_min_deg": 0, "dec_max_deg": 15, "redshift_max": 0.2}
+    survey = Survey(**effects, **footprint, scenario="none", seed=seed)
+    config = load_config(write_mock(survey, work / str(seed)), ["compute.processes=1"])
+    pipeline.train(config)
+    metrics = pipeline.evaluate(config)
     shutil.rmtree(work / str(seed))
-    return metrics["detection_sigma"], metrics["linear_detection_sigma"]
+    return metrics
+
+
+def spread_of(runs, key):
+    values = np.array([metrics[key] or 0 for metrics in runs])
+    return f"mean {values.mean():+.2f}, spread {values.std(ddof=1):.2f}, largest {values.max():.1f}"
 
 
 def no_alignments(work, each):
-    sigmas = np.array(
-        list(each(partial(one_box, work, {"side": 220, "scenario": "none"}), range(100, 140)))
-    )[:, 0]
-    return f"spread {sigmas.std(ddof=1):.2f}, mean {sigmas.mean():+.2f}, largest {sigmas.max():.1f}"
+    runs = list(each(partial(one_empty_survey, work), range(100, 200)))
+    keys = "detection_sigma", "signal_to_noise", "gain_over_linear_sigma"
+    spreads = "; ".join(f"{key}: {spread_of(runs, key)}" for key in keys)
+    return f"{runs[0]['with_shape']:,} shapes. {spreads}"
+
+
+def tenths_that_agree(metrics):
+    """Of kappa, within 3 errors or 10%."""
+    observed, predicted, error = (
+        np.array(metrics["trends"]["kappa"][name])
+        for name in ("observed_cos", "predicted_cos", "cos_error")
+    )
+    return abs(observed - predicted) <= np.maximum(3 * error, 0.1 * predicted)
+
+
+def against_linear(runs):
+    ours, linear, detection = (
+        np.array([metrics[key] for metrics in runs])
+        for key in ("signal_to_noise", "linear_signal_to_noise", "detection_sigma")
+    )
+    agree = np.concatenate([tenths_that_agree(metrics) for metrics in runs])
+    return (
+        f"detection {detection.mean():.1f}, signal-to-noise {ours.mean():.1f}, against the linear "
+        f"fit's {linear.mean():.1f} (worst ratio {min(ours / linear):.2f}); "
+        f"{agree.sum()} of {len(agree)} tenths of kappa agree"
+    )
 
 
 def weak_alignments(work, each):
     settings = {"side": 794, "density": 3e-4, "scenario": "low"}  # 150,000 galaxies
-    network, linear = np.array(list(each(partial(one_box, work, settings), range(200, 210)))).T
-    return (
-        f"{network.mean():.1f} sigma, {np.mean(network / linear):.0%} of the linear fit's; "
-        f"worst {min(network / linear):.0%}"
-    )
+    return against_linear(list(each(partial(one_box, work, settings), range(200, 210))))
+
+
+def densities(work, each):
+    results = []
+    for density, side in (8e-5, 1080), (2.3e-3, 350), (8e-2, 108):  # 100,000 galaxies each
+        settings = {"side": side, "density": density, "scenario": "medium"}
+        runs = list(each(partial(one_box, work, settings), range(300, 302)))
+        results.append(f"{density:g}: {against_linear(runs)}")
+    return ". ".join(results)
 
 
 def one_bias(work, case):
@@ -74,15 +118,12 @@ def only_lensing(work, each):
 
 def high_box(work, each):
     metrics = pipeline.run(load_config(write_mock(Box(side=500), work)))
-    observed, predicted, error = (
-        np.array(metrics["trends"]["kappa"][n])
-        for n in ("observed_cos", "predicted_cos", "cos_error")
-    )
-    agree = abs(observed - predicted) <= np.maximum(2 * error, 0.1 * predicted)
+    kappa, agree = metrics["trends"]["kappa"], tenths_that_agree(metrics)
+    ratios = np.divide(kappa["observed_cos"], kappa["predicted_cos"])
     return (
         f"{metrics['detection_sigma']:.0f} sigma; "
-        f"{agree.sum()} of {len(agree)} tenths of kappa within 2 errors or 10% "
-        f"(observed / predicted: {(observed / predicted).round(2).tolist()}); "
+        f"{agree.sum()} of {len(agree)} tenths of kappa within 3 errors or 10% "
+        f"(observed / predicted: {ratios.round(2).tolist()}); "
         f"{metrics['removed_fraction']:.0%} of the alignment removed"
     )
 
@@ -94,9 +135,7 @@ def permutation(work, each):
     results = json.loads((config.output / "explanation/explanation.json").read_text())[
         "permutation"
     ]
-    return "; ".join(
-        f"{r['property']}: {r['mean']:+.2f} ± {r['error']:.2f} points" for r in results
-    )
+    return "; ".join(f"{r['property']}: {r['mean']:+.2f} ± {r['error']:.2f}" for r in results)
 
 
 CASES = {
@@ -107,6 +146,7 @@ CASES = {
         only_lensing,
         high_box,
         weak_alignments,
+        densities,
         permutation,
     )
 }

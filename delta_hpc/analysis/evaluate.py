@@ -7,6 +7,7 @@ import numpy as np
 
 from delta_hpc.analysis import statistics
 from delta_hpc.analysis.patch import map_angles_rad, surroundings
+from delta_hpc.analysis.score import Score
 from delta_hpc.analysis.stored import DETAILS, EVALUATION_FORMAT, METRICS
 from delta_hpc.analysis.summing import Predictions, Summer
 from delta_hpc.analysis.sums import Sums, added, of_bins
@@ -14,7 +15,7 @@ from delta_hpc.cluster.tasks import Pool
 from delta_hpc.constants import scientific
 from delta_hpc.data.bins import Bins
 from delta_hpc.data.columns import Columns
-from delta_hpc.data.folds import FoldMap
+from delta_hpc.data.folds import NO_FOLD, FoldMap
 from delta_hpc.data.schema import Column
 from delta_hpc.data.survey_tiles import SURVEY_TILE_FILES, SurveyTiles, survey_tile_file
 from delta_hpc.files import write_json
@@ -23,17 +24,36 @@ from delta_hpc.graph.scene import Scene
 from delta_hpc.models.trained import TrainedModels
 from delta_hpc.predict.about import About
 
-EVALUATION_REVISION = scientific(2)
+EVALUATION_REVISION = scientific(3)
 TASK_BYTES = 4 * 10**8
 MOST_BINS_HELD = 1024  # over all survey tiles that wait to be added; each takes about 300 kB
 
 
-def _coverage(regions: FoldMap, trained: TrainedModels) -> dict[str, Any]:
+def _places_and_folds(regions: FoldMap, trained: TrainedModels) -> tuple[np.ndarray, np.ndarray]:
+    """The middle of each of the catalog's cells, and whose model predicts it."""
     sky = regions.grid.sky
     centres = regions.grid.centres(regions.cells)
     places = np.stack(ra_dec_deg(centres), axis=1) if sky else centres[:, :2]
-    folds = trained.fold_map.fold_at(places, sky=sky)
-    return {"sky": sky, "places": places.round(4).tolist(), "folds": folds.tolist()}
+    return places, trained.fold_map.fold_at(places, sky=sky)
+
+
+def _coverage(regions: FoldMap, trained: TrainedModels) -> dict[str, Any]:
+    places, folds = _places_and_folds(regions, trained)
+    return {"sky": regions.grid.sky, "places": places.round(4).tolist(), "folds": folds.tolist()}
+
+
+def _mostly_unseen(catalog: Columns, regions: FoldMap, trained: TrainedModels) -> bool:
+    _, folds = _places_and_folds(regions, trained)
+    census = catalog.census
+    unseen = folds[regions.cells.searchsorted(census.cell)] == NO_FOLD
+    return bool(census.weight[unseen].sum() > census.weight.sum() / 2)
+
+
+def _kept(trained: TrainedModels) -> str:
+    """What the models are: `trained` if steps improved any, or else what they started as."""
+    if any(fit.best_step for fit in trained.fits) or not trained.neighbourhood.wide:
+        return "trained"
+    return "templates" if trained.architecture.start == "mocks" else "linear fit"
 
 
 def _alignment_map(catalog: Columns, predicted: Predictions, centre: int) -> dict[str, Any]:
@@ -78,12 +98,16 @@ def evaluate(
     about = About.read(predictions)
     regions = FoldMap.of(catalog, trained.fold_map.folds)
     bins = Bins(catalog)
-    summer = Summer(scene, bins, regions, about.frame, spare_randoms)
+    models_are_its_own = not (about.refitted or about.borrowed)
+    score = Score.of_models(trained, models_are_its_own)
+    unseen = not models_are_its_own and _mostly_unseen(catalog, regions, trained)
+    summer = Summer(scene, bins, regions, about.frame, spare_randoms, score, unseen)
     by_bin, densest_row, densest_file = sum_predictions(summer, predictions, pool)
 
     metrics = statistics.scores(by_bin, about, bins.all) | {
         "frame": about.frame,
         "sky": catalog.space.sky,
+        "kept": _kept(trained),
         "selection": about.selection,
         "amplitudes": (about.refitted or trained.amplitudes).means,
         "amplitudes_refitted": about.refitted is not None,

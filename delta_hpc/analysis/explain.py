@@ -11,7 +11,7 @@ import torch
 from scipy.spatial import cKDTree
 
 from delta_hpc.analysis.patch import surroundings
-from delta_hpc.analysis.permutation import permutation_test
+from delta_hpc.analysis.permutation import PER_SHAPES, permutation_test
 from delta_hpc.analysis.shapley import shapley_values
 from delta_hpc.analysis.stored import EXPLANATION, EXPLANATION_FORMAT, SHAPLEY
 from delta_hpc.config import Explain
@@ -26,7 +26,7 @@ from delta_hpc.predict.ensemble import Ensemble
 from delta_hpc.training.schedule import Recipe
 from delta_hpc.training.setup import Setup
 
-EXPLANATION_REVISION = scientific(2)
+EXPLANATION_REVISION = scientific(3)
 SAMPLED_CHUNKS = scientific(32)
 FEWEST_FOR_UMAP = scientific(30)
 UMAP_NEIGHBOURS = scientific(15)
@@ -123,4 +123,5 @@ def explain(
 
     result = setup.world.once(interpret)
     result["permutation"] = permutation_test(setup, trained, recipe, settings)
+    result["lost_unit"] = f"log-likelihood for each {PER_SHAPES:,} shapes"
     setup.world.once(lambda: EXPLANATION_FORMAT.write(folder / EXPLANATION, result))

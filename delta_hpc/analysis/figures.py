@@ -186,7 +186,7 @@ def lensing_response(metrics: Data) -> Figure:
     return figure
 
 
-def permutation(results: list[Data]) -> Figure:
+def permutation(results: list[Data], unit: str) -> Figure:
     figure, (axes,) = _figure(1, 6.0, 1.2 + 0.35 * len(results))
     for place, result in enumerate(results):
         axes.plot(result["lost"], [place + 0.2] * len(result["lost"]), ".", color="0.6")
@@ -199,7 +199,7 @@ def permutation(results: list[Data]) -> Figure:
         )
     axes.axvline(0, **_ZERO)
     axes.set_yticks(range(len(results)), [result["property"][:40] for result in results])
-    axes.set(xlabel="noisy improvement lost by shuffling (points)", ylim=(len(results) - 0.4, -0.6))
+    axes.set(xlabel=f"lost by shuffling ({unit})", ylim=(len(results) - 0.4, -0.6))
     return figure
 
 

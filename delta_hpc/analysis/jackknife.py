@@ -26,7 +26,7 @@ def _fold_totals(by_region: np.ndarray) -> np.ndarray:
     return by_region.reshape(-1, REGIONS_PER_FOLD).sum(axis=1).repeat(REGIONS_PER_FOLD)
 
 
-def _less_the_mean(shapes: ShapeSums, template: Products) -> np.ndarray:
+def less_the_mean(shapes: ShapeSums, template: Products) -> np.ndarray:
     """[regions]: the sums of w p.(e - mean e). Each fold's mean e holds any additive bias."""
     fold_weight = np.maximum(_fold_totals(shapes.weight), 1e-300)
     mean_e1 = _fold_totals(shapes.e1) / fold_weight
@@ -45,12 +45,12 @@ def with_floor(top: np.ndarray, bottom: np.ndarray, squares: np.ndarray) -> tupl
 
 def correlation(shapes: ShapeSums, template: Products) -> tuple[float, float]:
     """The weighted mean of Re(conj(p) (e - mean e)), and its error, from sums [regions]."""
-    return with_floor(_less_the_mean(shapes, template), shapes.weight, template.product_squared)
+    return with_floor(less_the_mean(shapes, template), shapes.weight, template.product_squared)
 
 
 def slope(shapes: ShapeSums, template: Products) -> tuple[float, float]:
     """Of the shapes on the template, and its error."""
-    return with_floor(_less_the_mean(shapes, template), template.power, template.product_squared)
+    return with_floor(less_the_mean(shapes, template), template.power, template.product_squared)
 
 
 def share(part: np.ndarray, whole: np.ndarray) -> tuple[float, float]:
@@ -65,7 +65,7 @@ def predicted_share(
     shapes: ShapeSums, template: Products, predicted: np.ndarray
 ) -> tuple[float, float]:
     """The `share` that the sums `predicted` are of the template's with the shapes."""
-    return share(predicted, _less_the_mean(shapes, template))
+    return share(predicted, less_the_mean(shapes, template))
 
 
 def sigma(mean: float, error: float) -> float:

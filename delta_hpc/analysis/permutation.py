@@ -1,4 +1,4 @@
-"""The permutation test: how much held-out accuracy is lost when one property is shuffled."""
+"""The permutation test: how much held-out likelihood is lost when one property is shuffled."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from delta_hpc.analysis.jackknife import MUTUAL_TRAINING
 from delta_hpc.cluster import signals
 from delta_hpc.config import Explain
 from delta_hpc.console import progress
@@ -16,7 +17,6 @@ from delta_hpc.data.columns import Columns
 from delta_hpc.data.folds import FoldMap, Split
 from delta_hpc.data.schema import Column, Index
 from delta_hpc.data.subsets import Subset
-from delta_hpc.geometry.frames import agreement
 from delta_hpc.graph.scene import Points, Scene
 from delta_hpc.hashing import scramble
 from delta_hpc.models.architecture import Architecture
@@ -28,6 +28,7 @@ from delta_hpc.training.trainer import Trainer
 
 CONTROL = "noise (control)"
 DENSITY = "local density"
+PER_SHAPES = 1000
 FEWEST_SHAPES = scientific(1000)
 POOL_ROWS = scientific(65_536)
 SIGNIFICANT_SIGMA = scientific(3.0)
@@ -113,19 +114,19 @@ def _train(setup: Setup, architecture: Architecture, recipe: Recipe, split: Spli
 
 
 def _held_out_losses(trainer: Trainer, catalog: _Offered, test: Subset) -> np.ndarray:
-    """[2, properties]: the loss of improvement in percent, and its variance from shape noise."""
+    """[2, properties]: the log-likelihood that is lost, and its variance from shape noise."""
     model, batches = trainer.model, trainer.batches
 
     def losses(tile: TrainingTile) -> Tensor:
-        def score(inputs: Any) -> Tensor:
-            return agreement(model(inputs), tile.shapes.direction, torch)
+        def loss(inputs: Any) -> Tensor:
+            return model.loss(model(inputs), tile.shapes) * tile.shapes.weight
 
         shuffled = []
         for column in range(len(catalog.names)):
             catalog.shuffled = column
-            shuffled.append(score(batches.feed.inputs(tile.rows.cpu().numpy())))
+            shuffled.append(loss(batches.feed.inputs(tile.rows.cpu().numpy())))
         catalog.shuffled = None
-        lost = 100 * (score(tile.inputs) - torch.stack(shuffled)).double() / len(test)
+        lost = (torch.stack(shuffled) - loss(tile.inputs)).double() * PER_SHAPES / len(test)
         return torch.stack([lost.sum(dim=1), lost.square().sum(dim=1)])
 
     def tiles() -> Iterator[TrainingTile]:
@@ -164,7 +165,7 @@ def permutation_test(
             advance()
     lost, variance = np.stack(results, axis=2)  # [properties, repeats] each
     # Repeats that test on the same fold share its shape noise.
-    noise = variance.mean(axis=1) / min(settings.repeats, folds)
+    noise = MUTUAL_TRAINING**2 * variance.mean(axis=1) / min(settings.repeats, folds)
     errors = np.sqrt(np.maximum(lost.var(axis=1, ddof=1) / settings.repeats, noise))
     return [
         {

@@ -9,7 +9,7 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from delta_hpc.analysis import figures, verdict
+from delta_hpc.analysis import figures, findings, verdict
 from delta_hpc.analysis.statistics import TYPICAL_SHEAR
 from delta_hpc.analysis.stored import (
     DETAILS,
@@ -48,7 +48,7 @@ def _figures(
     if metrics["lensing_response"]:
         yield "lensing_response", figures.lensing_response(metrics)
     if explained.get("permutation"):
-        yield "permutation", figures.permutation(explained["permutation"])
+        yield "permutation", figures.permutation(explained["permutation"], explained["lost_unit"])
     if explained.get("umap"):
         yield "latent_space", figures.latent_space(explained["umap"])
         yield "cluster", figures.cluster(explained["umap"], sky)
@@ -85,6 +85,7 @@ def write_report(
     page = environment.get_template("report.html.jinja").render(
         name=config.output.name,
         verdict=verdict,
+        findings=findings,
         summary=summary,
         ingested=ingested,
         metrics=metrics,

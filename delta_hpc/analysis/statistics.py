@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from delta_hpc.analysis import jackknife
+from delta_hpc.analysis import jackknife, significance
 from delta_hpc.analysis.sums import (
     Calibration,
     Improvement,
@@ -28,10 +28,15 @@ FRAME_SIGMA = scientific(4.0)  # by how much another frame must fit better
 FRAME_COMPONENT_SIGMA = scientific(2.0)
 CLEAR_SIGMA = scientific(3.0)  # a share is given only of a signal that is this clear
 _NEED_SHAPES = (
+    "signal_to_noise",
     "detection_sigma",
     "slope",
     "slope_error",
+    "linear_signal_to_noise",
     "linear_detection_sigma",
+    "gain_over_linear",
+    "gain_over_linear_error",
+    "gain_over_linear_sigma",
     "b_mode_sigma",
     "selection_sigma",
     "selection_correlation",
@@ -81,7 +86,7 @@ def improvements(sums: Sums) -> Entries:
 def _frame_check(observed: Observed, frame: str) -> Entries:
     """In the right frame galaxies point at their neighbours in both components."""
     templates = observed.templates.radial_e1, observed.templates.radial_e2
-    sigmas = [jackknife.sigma(*jackknife.correlation(observed.shapes, each)) for each in templates]
+    sigmas = [jackknife.sigma(*jackknife.correlation(observed.scores, each)) for each in templates]
     negative = [sigma for sigma in sigmas if sigma < 0]
     together = -sum(negative) / len(negative) ** 0.5 if negative else 0
     better = None
@@ -146,25 +151,36 @@ def _shape_response(shapes: ShapeSums, kind: str | None) -> float | None:
     return 1.0 if kind == "shear" else None
 
 
+def _against_linear(observed: Observed) -> Entries:
+    scores, linear = observed.scores, observed.templates.linear
+    if linear is None:
+        return {}
+    entries = {
+        "linear_signal_to_noise": significance.signal_to_noise(scores, linear),
+        "linear_detection_sigma": significance.learnt_sigma(scores, linear),
+    }
+    if gain := significance.gain_over_linear(scores, observed.templates):
+        entries["gain_over_linear"], entries["gain_over_linear_error"] = gain
+        entries["gain_over_linear_sigma"] = jackknife.sigma(*gain)
+    return entries
+
+
 def _significance(observed: Observed, about: About, lensing: Entries | None) -> Entries:
     """The detection, the null tests and the trends."""
     shapes, templates, radial = observed.shapes, observed.templates, observed.radial
+    scores = observed.scores
 
-    def fixed_sigma(template: Products | None) -> float | None:
-        return jackknife.sigma(*jackknife.correlation(shapes, template)) if template else None
+    def fixed_sigma(template: Products) -> float:
+        return jackknife.sigma(*jackknife.correlation(scores, template))
 
-    # The other folds' shapes have trained the prediction and the linear fit.
-    mean, error = jackknife.correlation(shapes, templates.ia)
-    error *= jackknife.MUTUAL_TRAINING
-    linear_sigma = fixed_sigma(templates.linear)
-    if linear_sigma is not None:
-        linear_sigma /= jackknife.MUTUAL_TRAINING
     slope = slope_error = lensing_sigma = selection_sigma = selection_correlation = None
-    if templates.ia.power.any():
-        slope, slope_error = jackknife.slope(shapes, templates.ia)
+    if observed.with_e.power.any():
+        slope, slope_error = jackknife.slope(shapes, observed.with_e)
     shape_response = _shape_response(shapes, about.kind)
     if lensing and shape_response:
-        expected = np.mean(lensing["value"]) * shape_response * 2 * TYPICAL_SHEAR**2
+        in_score = shape_response * observed.score_response.sum() / scores.weight.sum()
+        expected = np.mean(lensing["value"]) * in_score * 2 * TYPICAL_SHEAR**2
+        _, error = jackknife.correlation(scores, templates.ia)
         lensing_sigma = jackknife.sigma(float(expected), error)
     if radial.selection_squared.any():
         with_selection = radial.selection, radial.shapes.weight, radial.selection_squared
@@ -174,10 +190,11 @@ def _significance(observed: Observed, about: About, lensing: Entries | None) -> 
     unrelated = templates.unrelated
     mean_e = np.array([shapes.e1.sum(), shapes.e2.sum()]) / shapes.weight.sum()
     return {
-        "detection_sigma": jackknife.sigma(mean, error),
+        "signal_to_noise": significance.signal_to_noise(scores, templates.ia),
+        "detection_sigma": significance.detection_sigma(observed),
         "slope": slope,
         "slope_error": slope_error,
-        "linear_detection_sigma": linear_sigma,
+        **_against_linear(observed),
         "b_mode_sigma": fixed_sigma(templates.b_mode),
         "selection_sigma": selection_sigma,
         "selection_correlation": selection_correlation,

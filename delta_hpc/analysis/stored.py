@@ -8,6 +8,12 @@ from delta_hpc.formats import Content, Format
 def _metrics_from_format_1(metrics: Content, path: Path) -> Content:
     """What that release did not measure is null."""
     unmeasured = [
+        "signal_to_noise",
+        "linear_signal_to_noise",
+        "gain_over_linear",
+        "gain_over_linear_error",
+        "gain_over_linear_sigma",
+        "kept",
         "slope",
         "slope_error",
         "selection_sigma",
@@ -37,7 +43,12 @@ EVALUATION_FORMAT = Format(migrations=(_metrics_from_format_1,))
 METRICS = "metrics.json"
 DETAILS = "details.json"  # what only the figures need; it shares the version of the metrics
 
-EXPLANATION_FORMAT = Format()
+
+def _explanation_from_format_1(explanation: Content, path: Path) -> Content:
+    return explanation | {"lost_unit": "points of noisy improvement"}
+
+
+EXPLANATION_FORMAT = Format(migrations=(_explanation_from_format_1,))
 EXPLANATION = "explanation.json"
 SHAPLEY = "shapley.parquet"
 

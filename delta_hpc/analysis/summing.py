@@ -11,10 +11,11 @@ from scipy.special import i0e, i1e
 
 from delta_hpc.analysis import sums
 from delta_hpc.analysis.blending import toward_unrelated
+from delta_hpc.analysis.score import Score
 from delta_hpc.constants import scientific
 from delta_hpc.data.bins import Bins
 from delta_hpc.data.columns import Columns
-from delta_hpc.data.folds import REGIONS_PER_FOLD, FoldMap
+from delta_hpc.data.folds import NO_FOLD, REGIONS_PER_FOLD, FoldMap
 from delta_hpc.data.schema import (
     WIDE_COUNT,
     WIDE_QUADRUPOLE,
@@ -28,7 +29,7 @@ from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.radial import selection_direction, toward_tracers
 from delta_hpc.graph.scene import Scene
 from delta_hpc.graph.selection import wide_quadrupoles
-from delta_hpc.graph.shells import KNOTS
+from delta_hpc.graph.shells import KNOTS, SHELLS
 
 ERROR_STEPS = scientific(360)
 CONFIDENCE_STEPS = scientific(12)
@@ -47,11 +48,13 @@ class Predictions(NamedTuple):
     direction: np.ndarray  # 0 where kappa is
     e_ia: np.ndarray
     e_linear: np.ndarray | None
+    e_fixed: np.ndarray | None
+    fold: np.ndarray
 
     @classmethod
     def read(cls, path: Path, frame: str) -> "Predictions":
-        wanted: set[str] = {Predicted.ROW, Predicted.KAPPA, Predicted.ANGLE_RAD}
-        wanted |= {*ellipticity_columns(Ellipticity.IA), *ellipticity_columns(Ellipticity.LINEAR)}
+        wanted: set[str] = {Predicted.ROW, Predicted.FOLD, Predicted.KAPPA, Predicted.ANGLE_RAD}
+        wanted.update(*map(ellipticity_columns, Ellipticity))
         with pq.ParquetFile(path) as file:
             names = [name for name in file.schema_arrow.names if name in wanted]
             table = file.read(names, use_threads=False)
@@ -60,16 +63,24 @@ class Predictions(NamedTuple):
         def ellipticity(name: Ellipticity) -> np.ndarray:
             return signs * [table[column].to_numpy() for column in ellipticity_columns(name)]
 
+        def if_there(name: Ellipticity) -> np.ndarray | None:
+            return ellipticity(name) if set(ellipticity_columns(name)) <= set(names) else None
+
         kappa = table[Predicted.KAPPA].to_numpy()
         direction = frames.from_angle(table[Predicted.ANGLE_RAD].to_numpy().astype(np.float32))
-        has_linear = set(ellipticity_columns(Ellipticity.LINEAR)) <= set(names)
         return cls(
             rows=table[Predicted.ROW].to_numpy().astype(np.int64),
             kappa=kappa,
             direction=frames.convert(direction, frame).T * (kappa > 0),
             e_ia=ellipticity(Ellipticity.IA),
-            e_linear=ellipticity(Ellipticity.LINEAR) if has_linear else None,
+            e_linear=if_there(Ellipticity.LINEAR),
+            e_fixed=if_there(Ellipticity.FIXED),
+            fold=table[Predicted.FOLD].to_numpy(),
         )
+
+    @property
+    def expected_cos(self) -> np.ndarray:
+        return i1e(self.kappa) / i0e(self.kappa)
 
     def where(self, chosen: np.ndarray) -> "Predictions":
         fields: list[Any] = [None if each is None else each.compress(chosen, -1) for each in self]
@@ -131,6 +142,8 @@ class Summer:
     regions: FoldMap
     frame: str  # of the predictions
     spare_randoms: Columns | None
+    score: Score
+    mostly_unseen: bool  # whether most shapes lie where the models were not trained
 
     @property
     def _catalog(self) -> Columns:
@@ -154,7 +167,7 @@ class Summer:
         """[2, n]: toward the neighbours. Nothing in it is learnt, so a wrong frame shows."""
         graph, tracers = self.scene.targets.graph, self.scene.tracers.catalog
         if Column.WIDE in graph:
-            wide = graph.take(Column.WIDE, rows)
+            wide = graph.take(Column.WIDE, rows)[:, :, -SHELLS:]
         else:
             near = Neighbourhood(k=0, max_distance=FRAME_CHECK_REACH, wide=True)
             wide = np.concatenate(
@@ -163,6 +176,12 @@ class Summer:
         scale = (KNOTS[1:-1] * (1 + wide[:, WIDE_COUNT])) ** -0.5
         return np.einsum("ncs,ns->cn", wide[:, WIDE_QUADRUPOLE], scale)
 
+    def _untouched(self, predicted: Predictions) -> np.ndarray | None:
+        """[2, n]: the best template that none of these shapes has trained."""
+        if self.mostly_unseen:  # not e_ia, whose amplitudes were fitted again
+            return predicted.direction * predicted.expected_cos * (predicted.fold == NO_FOLD)
+        return predicted.e_fixed
+
     def _templates(
         self,
         counter: _Counter,
@@ -170,19 +189,29 @@ class Summer:
         unrelated: np.ndarray | None,
         weight: np.ndarray,
         e: np.ndarray,
+        score: np.ndarray,
     ) -> sums.Templates:
         def products(template: Any) -> sums.Products:
-            return counter.products(np.asarray(template), weight, e)
+            return counter.products(np.asarray(template), weight, score)
 
         ia1, ia2 = predicted.e_ia
         radial1, radial2 = self._frame_template(predicted.rows)
         zero = np.zeros(len(weight))
+        both = zero
+        if predicted.e_linear is not None:
+            ours, theirs = ((p * score).sum(axis=0) for p in (predicted.e_ia, predicted.e_linear))
+            both = weight**2 * ours * theirs
+        untouched = self._untouched(predicted)
+        # g was learnt from the other folds, so this test goes without it.
+        plain = e / np.hypot(*e)
         return sums.Templates(
             ia=products(predicted.e_ia),
+            untouched=None if untouched is None else counter.products(untouched, weight, plain),
             b_mode=products([-ia2, ia1]),
             radial_e1=products([radial1, zero]),
             radial_e2=products([zero, radial2]),
             linear=None if predicted.e_linear is None else products(predicted.e_linear),
+            ia_times_linear=next(counter.by_region(both)),
             unrelated=None if unrelated is None else products(unrelated),
         )
 
@@ -228,13 +257,17 @@ class Summer:
             terms = counter.by(steps[name], TREND_STEPS, None, value, score, score**2)
             trends[name] = sums.Trend(*terms)
 
-        expected_cos = i1e(kappa) / i0e(kappa)
-        calibration = weight, weight * cos, weight * expected_cos, (weight * cos) ** 2
+        calibration = weight, weight * cos, weight * predicted.expected_cos, (weight * cos) ** 2
+        likelihood_score = self.score.of(e, predicted.fold)
         error = _steps((1 - score) / 2, CONFIDENCE_STEPS)
         return sums.Observed(
             improvement=counter.improvement(score),
             shapes=counter.shapes(weight, e),
-            templates=self._templates(counter, predicted, unrelated, weight, e),
+            with_e=counter.products(predicted.e_ia, weight, e),
+            scores=counter.shapes(weight, likelihood_score),
+            directions=counter.shapes(weight, e / np.hypot(*e)),
+            score_response=next(counter.by_region(weight * self.score.response(e, predicted.fold))),
+            templates=self._templates(counter, predicted, unrelated, weight, e, likelihood_score),
             trends=trends,
             calibration=sums.Calibration(*counter.by(steps["kappa"], TREND_STEPS, *calibration)),
             confidence=sums.Confidence(*counter.by(error, CONFIDENCE_STEPS, None, np.sqrt(kappa))),

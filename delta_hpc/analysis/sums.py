@@ -54,11 +54,15 @@ class Products(NamedTuple):
 
 
 class Templates(NamedTuple):
+    """With the likelihood's score, g(|e|) exp(2i phi), in the place of e."""
+
     ia: Products
+    untouched: Products | None  # one that none of these shapes has trained; with g = 1
     b_mode: Products  # the prediction turned by 45 degrees
     radial_e1: Products  # toward the neighbours, in one component
     radial_e2: Products
     linear: Products | None
+    ia_times_linear: np.ndarray  # [bins, regions] of the product of those two's w p.e
     unrelated: Products | None  # toward galaxies that are close only on the sky
 
 
@@ -105,6 +109,10 @@ class Observed(NamedTuple):
 
     improvement: Improvement
     shapes: ShapeSums
+    with_e: Products  # of e_ia
+    scores: ShapeSums  # with the likelihood's score in the place of e
+    directions: ShapeSums  # and with exp(2i phi)
+    score_response: np.ndarray  # [bins, regions] of w times the score's change with e
     templates: Templates
     trends: dict[str, Trend]
     calibration: Calibration

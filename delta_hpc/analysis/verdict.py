@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from delta_hpc.analysis.findings import model_lines
 from delta_hpc.constants import scientific
 
 DETECTED_SIGMA = scientific(5.0)
@@ -124,9 +125,7 @@ def score_text(scores: dict[str, Any], name: str) -> str | None:
 
 
 def result_lines(metrics: dict[str, Any]) -> list[str]:
-    lines = []
-    if metrics.get("linear_detection_sigma") is not None:
-        lines.append(f"A linear tidal fit reaches {metrics['linear_detection_sigma']:.1f} sigma.")
+    lines = model_lines(metrics)
     for name, target in ("noisy", "observed"), ("pure", "true"):
         if text := score_text(metrics, name):
             lines.append(f"Improvement over a random guess, against the {target} angles: {text}.")

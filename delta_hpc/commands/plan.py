@@ -19,10 +19,10 @@ from delta_hpc.data.folds import TENTHS, FoldMap
 from delta_hpc.data.schema import WIDE_TERMS
 from delta_hpc.data.subsets import Subset, split_rows
 from delta_hpc.data.survey_tiles import SurveyTiles, most_survey_tiles
+from delta_hpc.graph.close_shells import shell_count
 from delta_hpc.graph.direct import Candidates, DirectGraph
 from delta_hpc.graph.margins import HOPS, find_margin
 from delta_hpc.graph.scene import Scene
-from delta_hpc.graph.shells import SHELLS
 from delta_hpc.ingest.build import expected_rows
 from delta_hpc.training import budget
 from delta_hpc.workflow.layout import no_commits
@@ -129,7 +129,9 @@ def _kept_bytes_per_target(method: Method, margin: np.ndarray, on_gpu: bool) -> 
     edge_bytes = EDGE_BYTES + (TRANSPOSED_EDGE_BYTES if on_gpu else 0)
     nodes_with_edges = 1 + margin[-2]
     edges = method.neighbourhood.k * (nodes_with_edges * edge_bytes + DIRECTION_BYTES)
-    wide = WIDE_TERMS * SHELLS * FLOAT_BYTES if method.neighbourhood.wide else 0
+    wide = 0
+    if method.neighbourhood.wide:  # the quadrupoles are kept scaled and unscaled
+        wide = (WIDE_TERMS + 2) * shell_count(method.neighbourhood.close) * FLOAT_BYTES
     return edges + wide + TARGET_BYTES
 
 

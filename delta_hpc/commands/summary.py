@@ -1,7 +1,7 @@
 """What a command prints at its end."""
 
-from delta_hpc.analysis import verdict
-from delta_hpc.analysis.stored import EVALUATION_FORMAT, METRICS
+from delta_hpc.analysis import findings, verdict
+from delta_hpc.analysis.stored import EVALUATION_FORMAT, EXPLANATION, EXPLANATION_FORMAT, METRICS
 from delta_hpc.config import Config
 from delta_hpc.ingest.summary import data_lines, data_warnings
 from delta_hpc.workflow.layout import no_commits
@@ -55,6 +55,9 @@ def summarise(config: Config, command: str) -> str:
         places = {"predictions": run.folder("predict")}
         for stage in stages:
             places |= {name.partition(".")[0]: run.root / name for name in stage.exports}
+    if command == "explain":
+        explanation = EXPLANATION_FORMAT.read(run.folder("explain") / EXPLANATION)
+        results += findings.property_lines(explanation)
     lines += [f"Warning: {warning}" for warning in warnings] + results
     lines += outdated
     paths = [f"{name:12} {path}" for name, path in places.items() if path.exists()]

@@ -177,6 +177,7 @@ class Ellipticity(StrEnum):
 
     IA = "ia"
     LINEAR = "linear"
+    FIXED = "fixed"  # a template that no shape has touched; it has no amplitude
 
 
 def ellipticity_columns(name: str) -> tuple[str, str]:

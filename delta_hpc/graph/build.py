@@ -10,6 +10,7 @@ from delta_hpc.data import store
 from delta_hpc.data.columns import Columns
 from delta_hpc.data.schema import WIDE_TERMS, Attributes, Column
 from delta_hpc.graph.candidates import choose_finder
+from delta_hpc.graph.close_shells import shell_count
 from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.search import find_neighbours
 from delta_hpc.graph.selection import selection_around, wide_quadrupoles
@@ -26,7 +27,8 @@ def row_types(neighbourhood: Neighbourhood, with_randoms: bool) -> dict[Column, 
         Column.DENSITY: store.RowType((), np.float32),
     }
     if neighbourhood.wide:
-        columns[Column.WIDE] = store.RowType((WIDE_TERMS, SHELLS), np.float32)
+        shells = shell_count(neighbourhood.close)
+        columns[Column.WIDE] = store.RowType((WIDE_TERMS, shells), np.float32)
     if with_randoms:
         columns[Column.SELECTION] = store.RowType((2, SHELLS), np.float32)
     return columns

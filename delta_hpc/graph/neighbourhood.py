@@ -10,3 +10,4 @@ class Neighbourhood:
     wide: bool  # whether it uses the wide quadrupoles
     rings: bool = False  # whether their shells are rings across the line of sight, or spheres
     selection: bool = False  # whether it uses the tracers' weights, and subtracts the randoms
+    close: bool = False  # whether the close shells come before the wide ones

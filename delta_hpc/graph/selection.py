@@ -15,6 +15,7 @@ from delta_hpc.data.columns import Columns
 from delta_hpc.data.schema import WIDE_COUNT, WIDE_QUADRUPOLE, WIDE_TERMS
 from delta_hpc.geometry.space import Space
 from delta_hpc.graph import shells
+from delta_hpc.graph.close_shells import CLOSE_KNOTS, shell_count
 from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.shells import KNOTS, MEAN_SQUARES, SHELLS
 from delta_hpc.graph.wide import ShellKernel, shell_sums
@@ -40,10 +41,15 @@ def _limit(neighbourhood: Neighbourhood, space: Space) -> float:
 
 
 def _all_shells(
-    position: np.ndarray, tracers: Columns, some: Shells, weighted: bool, kernel: ShellKernel
+    position: np.ndarray,
+    tracers: Columns,
+    some: Shells,
+    count: int,
+    weighted: bool,
+    kernel: ShellKernel,
 ) -> np.ndarray:
-    """[n, 3, SHELLS], with 0 in the shells past `some`."""
-    out = np.zeros((len(position), WIDE_TERMS, SHELLS), np.float32)
+    """[n, 3, count], with 0 in the shells past `some`."""
+    out = np.zeros((len(position), WIDE_TERMS, count), np.float32)
     out[:, :, : len(some.table)] = shell_sums(position, tracers, some, weighted, kernel)
     return out
 
@@ -73,7 +79,7 @@ def selection_around(
     some = shells.spheres(limit)
     if neighbourhood.rings:
         some = shells.rings(limit, np.full(SHELLS, KNOTS[-1]), RANDOM_RING_PEAK)
-    return mean_direction(_all_shells(position, randoms, some, True, kernel))
+    return mean_direction(_all_shells(position, randoms, some, SHELLS, True, kernel))
 
 
 def wide_quadrupoles(
@@ -85,11 +91,22 @@ def wide_quadrupoles(
 ) -> np.ndarray:
     """`Column.WIDE` at [n, 3] places, given their `selection_around` if there are randoms."""
     limit = _limit(neighbourhood, tracers.space)
-    some = shells.spheres(limit)
-    if neighbourhood.rings:
-        depths = np.minimum(RING_DEPTH * np.hypot(SMEAR, KNOTS[1:-1]), KNOTS[-1])
-        some = shells.rings(limit, depths)
-    sums = _all_shells(position, tracers, some, neighbourhood.selection, kernel)
+
+    def between(knots: np.ndarray) -> Shells:
+        if not neighbourhood.rings:
+            return shells.spheres(limit, knots)
+        depths = np.minimum(RING_DEPTH * np.hypot(SMEAR, knots[1:-1]), KNOTS[-1])
+        return shells.rings(limit, depths, knots=knots)
+
+    some = between(KNOTS)
+    if neighbourhood.close and len(some.table):
+        some = some._replace(table=np.concatenate([between(CLOSE_KNOTS).table, some.table]))
+    if neighbourhood.close and selection is not None:
+        # Too few randoms are that close. A smooth selection's direction grows as r².
+        scales = shells.mean_squares(CLOSE_KNOTS) / MEAN_SQUARES[0]
+        selection = np.dstack([selection[:, :, :1] * scales.astype(np.float32), selection])
+    count = shell_count(neighbourhood.close)
+    sums = _all_shells(position, tracers, some, count, neighbourhood.selection, kernel)
     return less_selection(sums, selection)
 
 

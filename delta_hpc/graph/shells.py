@@ -11,29 +11,35 @@ from delta_hpc.ops.shell_table import Shells
 
 KNOTS = np.array(scientific([0, 1, 2, 4, 7, 12, 20, 30, 40]), float)  # Mpc/h
 SHELLS = len(KNOTS) - 2
-# Each shell's mean squared radius, in (Mpc/h)².
-MEAN_SQUARES = np.convolve(KNOTS**2, np.ones(3) / 3, "valid")
 _SHARP = 1e4  # the inverse of the share of a cylinder's side over which it fades
+
+
+def mean_squares(knots: np.ndarray) -> np.ndarray:
+    """Each shell's mean squared radius, in (Mpc/h)²."""
+    return np.convolve(knots**2, np.ones(3) / 3, "valid")
+
+
+MEAN_SQUARES = mean_squares(KNOTS)
 
 
 def _table(*columns: np.ndarray | float) -> np.ndarray:
     return np.stack(np.broadcast_arrays(*columns), axis=-1, dtype=np.float32).reshape(-1, 6)
 
 
-def _tents(limit: float) -> list[np.ndarray]:
+def _tents(limit: float, knots: np.ndarray) -> list[np.ndarray]:
     """Inner, rise, outer and fall, of those that end within `limit` Mpc/h."""
-    squares = KNOTS[: KNOTS.searchsorted(limit, "right")] ** 2
+    squares = knots[: knots.searchsorted(limit, "right")] ** 2
     inner, middle, outer = squares[:-2], squares[1:-1], squares[2:]
     return [inner, 1 / (middle - inner), outer, 1 / (outer - middle)]
 
 
-def spheres(limit: float) -> Shells:
-    return Shells(_table(*_tents(limit), 1, 0), spheres=True)
+def spheres(limit: float, knots: np.ndarray = KNOTS) -> Shells:
+    return Shells(_table(*_tents(limit, knots), 1, 0), spheres=True)
 
 
-def rings(limit: float, depths: np.ndarray, peak: float = 1) -> Shells:
-    """Each ends `depths` [SHELLS] Mpc/h along the line of sight. A higher `peak` flattens it."""
-    tents = _tents(limit)
+def rings(limit: float, depths: np.ndarray, peak: float = 1, knots: np.ndarray = KNOTS) -> Shells:
+    """Each ends `depths` [shells] Mpc/h along the line of sight. A higher `peak` flattens it."""
+    tents = _tents(limit, knots)
     depths = np.minimum(depths, limit)[: len(tents[0])]
     return Shells(_table(*tents, peak, peak / depths**2), spheres=False)
 

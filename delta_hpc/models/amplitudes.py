@@ -15,13 +15,14 @@ from delta_hpc.data.columns import Columns
 from delta_hpc.data.folds import NO_FOLD
 from delta_hpc.data.schema import Column
 from delta_hpc.graph.scene import Points
+from delta_hpc.models.posterior import Likelihood, posterior_mean
 
 TERM_LIMIT_SIGMA = scientific(2.0)  # beyond this the amplitude stays level
 TERM_PRIOR = scientific(0.3)  # the spread of each coefficient, over the mean amplitude
 # A network has followed the properties already. Where it has learnt their noise, the shapes that it
 # was trained on would reward that.
 PROPERTY_PRIOR = scientific(0.1)
-LEAST_SHRINKAGE = scientific(0.2)  # so that a faint prediction can still be tested
+PRIOR_WIDTHS = scientific([0.1, 0.3, 1.0])  # both are tried times each of these
 TERMS_SAMPLE_ROWS = scientific(65_536)
 _ROWS_AT_ONCE = 2**14
 
@@ -144,18 +145,6 @@ def _noise(terms: Terms, products: np.ndarray) -> float:
     return products[-1, -1] / (2 * products[terms.count, terms.count])
 
 
-def shrinkage(terms: Terms, products: np.ndarray, mean: float, coefficients: int) -> float:
-    """The share of a `mean` amplitude that holds for shapes that the model has not seen.
-
-    Each coefficient that was fitted to these same shapes adds 1 to their squared signal-to-noise,
-    even without alignments.
-    """
-    if not mean:
-        return 1.0
-    squared = mean**2 * products[0, 0] / _noise(terms, products)
-    return max(float(1 - coefficients / squared), LEAST_SHRINKAGE)
-
-
 def fit_terms(terms: Terms, products: np.ndarray) -> tuple[float, list[float]]:
     """The mean amplitude, which is not negative, and the terms' coefficients over it.
 
@@ -167,17 +156,24 @@ def fit_terms(terms: Terms, products: np.ndarray) -> tuple[float, list[float]]:
     mean_only = [0, count, count + 1]
     scale = np.sqrt(gram.diagonal()) + 1e-300  # the columns differ widely in size
 
-    def solve(matrix: np.ndarray, chosen: list[int]) -> np.ndarray:
-        scaled = (matrix / scale / scale[:, None])[np.ix_(chosen, chosen)]
-        return np.linalg.lstsq(scaled, (moments / scale)[chosen], 1e-10)[0] / scale[chosen]
+    def solve(column: np.ndarray) -> np.ndarray:
+        """The fit of a column by the mean amplitude and the constants, from its products."""
+        scaled = (gram / scale / scale[:, None])[np.ix_(mean_only, mean_only)]
+        return np.linalg.lstsq(scaled, (column / scale)[mean_only], 1e-10)[0] / scale[mean_only]
 
-    if not gram[0, 0] or (mean := float(solve(gram, mean_only)[0])) <= 0:
+    if not gram[0, 0] or (mean := float(solve(moments)[0])) <= 0:
         return 0.0, level
-    prior = np.zeros(len(gram))
-    prior[:count] = _noise(terms, products) / (np.array(terms.priors) * mean) ** 2
-    scale = np.sqrt(gram.diagonal() + prior) + 1e-300
-    coefficients = solve(gram + np.diag(prior), list(range(len(gram))))[:count]
-    return mean, (coefficients / mean).tolist()
+    # The mean amplitude and the constants have no prior, so they are solved for first.
+    others = list(range(1, count))
+    with_mean = np.array([solve(gram[term]) for term in others]).reshape(-1, len(mean_only))
+    across = gram[np.ix_(others, mean_only)]
+    left_gram = gram[np.ix_(others, others)] - across @ with_mean.T
+    left_moments = moments[others] - across @ solve(moments)
+    noise = _noise(terms, products)
+    likelihood = Likelihood(left_gram * mean**2 / noise, left_moments * mean / noise)
+    widths = np.outer(PRIOR_WIDTHS, terms.priors[1:])
+    variation = posterior_mean(likelihood, widths[:, :, None] ** 2 * np.eye(count - 1))
+    return mean, [float(1 - variation @ with_mean[:, 0]), *variation.tolist()]
 
 
 @dataclass(frozen=True)

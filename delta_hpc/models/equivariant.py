@@ -1,11 +1,13 @@
 """The default model. Its prediction turns and mirrors exactly with the neighbourhood.
 
-eta = sum_c g_c z_c / sqrt(1 + |z_c|²)  +  sum_p 2 sigmoid(g_p) T_p
+eta = f(properties) [sum_c g_c z_c / sqrt(1 + |z_c|²)  +  sum_p 2 sigmoid(g_p) T_p]
 
-z_c are the latent spin-2 vectors, and T_p the inner and outer parts of a linear fit of the wide
-quadrupoles. The gates g start at 0, where the model is that fit. The signal is about 1% of the
-noise, so the form spends few parameters: a gate can turn the tidal field off, as a satellite
-needs, without having to cancel it.
+z_c are the latent spin-2 vectors, and T_p the inner and outer parts of a linear fit of the shells'
+quadrupoles. The signal is about 1% of the noise, so the model starts as a fit of a few numbers: of
+the templates that the shipped weights give, and of the quadrupoles. From scratch there are no
+templates, and the gates g start at 0.
+
+Dimensions: n targets, S shells, P properties.
 """
 
 from dataclasses import dataclass
@@ -15,173 +17,197 @@ import torch
 from torch import Tensor, nn
 
 from delta_hpc.constants import scientific, training_only
-from delta_hpc.data.schema import WIDE_COUNT, WIDE_QUADRUPOLE
-from delta_hpc.graph.margins import HOPS
-from delta_hpc.graph.shells import SHELLS
+from delta_hpc.data.schema import Ellipticity
+from delta_hpc.graph.close_shells import CLOSE_SHELLS, shell_count
 from delta_hpc.graph.tiles import Tile
-from delta_hpc.models import calibration
+from delta_hpc.models import first_fit, shipped
 from delta_hpc.models.architecture import Architecture
 from delta_hpc.models.calibration import KappaSums
-from delta_hpc.models.egnn import Graph, Layer, linear, mix, pass_messages
-from delta_hpc.models.interface import Model, Shapes, Step, TrainingData, TrainingTile
+from delta_hpc.models.egnn import Graph
+from delta_hpc.models.interface import Shapes, Step, TrainingData, TrainingTile
 from delta_hpc.models.kinds import Defaults
-from delta_hpc.models.optimiser import Shampoo
+from delta_hpc.models.network import GATE_GAIN, Channels, Network, shell_sums_of
+from delta_hpc.models.posterior import Likelihood, fit_modulations
+from delta_hpc.models.shape_steps import SHAPE_STEPS
 from delta_hpc.ops.interface import Ops
 
 DEFAULTS = Defaults(k=16, max_distance=40.0, wide=True)
-REVISION = scientific(1)
-SOFTENING = scientific(0.05)  # Mpc/h: about a galaxy's size, below which separations say nothing
-INNER_SHELLS = scientific(2)
-EDGE_INPUTS = 3
-# The optimiser moves every weight at about one rate, so these set how fast each part learns.
-LATENT_GAIN = scientific(2.0)
-GATE_GAIN = scientific(0.125)
-TIDAL_GATE_GAIN = scientific(10.0)
+REVISION = scientific(2)
+SHELLS = shell_count(close=True)
+INNER_SHELLS = CLOSE_SHELLS + scientific(2)
+# A quadrupole is scaled by its noise. That is Poisson noise in a sparse catalog, and in a dense
+# one this share of the count, from clustering. So it has about one size at any density.
+CLUSTERING_NOISE = scientific(0.1)
+# f is linear between so many knots of each property, which reach so many standard deviations.
+PROPERTY_KNOTS = scientific(9)
+PROPERTY_REACH = scientific(2.0)
+LEAST_FACTOR = scientific(0.02)
 
-RATE = training_only(0.015)
-WEIGHT_DECAY = training_only(0.1)
-WARM_UP_STEPS = training_only(10)
-LONGEST_MEMORY = training_only(0.99)
+TUNING_RATE = training_only(0.33)  # of the rate from scratch
+# A change that follows only noise gains so much on other shapes less than once in e³ = 20 times.
+LEAST_LOG_LIKELIHOOD_GAIN = training_only(3.0)
+TEMPLATE_KAPPA = training_only(0.15)  # the rms at which the shipped gates have a natural size
 
 
 @dataclass(frozen=True)
 class Inputs:
     graph: Graph
-    quadrupoles: Tensor  # [2, copies * shells, n]
-    crowding: Tensor  # [n, shells] a logarithm of each shell's count
+    scaled: Tensor  # [2, n, S] the quadrupoles over their noise
+    unscaled: Tensor  # [2, n, S]: a tide is linear in the density
+    crowding: Tensor  # [n, S] a logarithm of each shell's count
+    tents: Tensor  # [n, P knots] each property's share in each of its knots
 
 
-class EquivariantModel(Model):
-    has_baseline = True
-    tidal: Tensor  # [copies * shells] the linear fit
-    calibration: Tensor  # the gain and the saturation, which are set after training
+class EquivariantModel(Network):
+    least_gain = LEAST_LOG_LIKELIHOOD_GAIN
+    # The coefficients of quadrupoles, [2, S]: of the scaled and of the unscaled ones.
+    tidal: Tensor  # in T
+    linear: Tensor  # in the linear fit, which is the model's rival
+    gate_scale: Tensor  # so that training changes a weak signal and a strong one in proportion
+    gains: Tensor  # g(|e|)
+    held_out_share: Tensor  # see `FirstFit`
+    fixed: Tensor  # all parameters, as they give the templates at their usual strengths
 
     def __init__(self, ops: Ops, architecture: Architecture) -> None:
-        super().__init__(ops, architecture)
-        width = architecture.width
-        # Each quadrupole counts over its Poisson noise, so that no cluster swamps the fit. A ring's
-        # also counts as it is, since a tide is linear in the density.
-        self.copies = 2 if architecture.rings else 1
-        self.started_coefficients = self.copies * SHELLS
-        unit = 3**0.5  # the gain that keeps the variance
-        gentle = 0.5  # one that starts smooth
-        self.embedding = linear(self.node_inputs, width)
-        self.edge = nn.ParameterList(
-            linear(2 * width + EDGE_INPUTS, width, unit) for _ in range(HOPS)
-        )
-        self.hidden = nn.ParameterList(linear(2 * width, width, unit) for _ in range(HOPS - 1))
-        self.update = nn.ParameterList(linear(width, width, gentle) for _ in range(HOPS - 1))
-        self.strength = linear(width, width, unit)
-        self.mixing = linear(width, width, unit, bias=False)
-        self.gate_hidden = linear(2 * width + SHELLS, width, gentle)
-        self.gate = nn.Parameter(torch.zeros(width + 1, width))
-        self.tidal_gate = nn.Parameter(torch.zeros(width + 1, 2))
-        self.register_buffer("tidal", torch.zeros(self.copies * SHELLS))
-        self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
-        # A constant that absorbs an additive bias in training, and is left out of predictions.
-        self.constant = nn.Parameter(torch.zeros(2, 1))
-        with torch.no_grad():
-            for edge in self.edge:  # at first an edge's own separation matters most
-                edge[: 2 * width] *= gentle / unit
-                edge[2 * width : -1] *= 2 * (2 * width / EDGE_INPUTS) ** 0.5
+        super().__init__(ops, architecture, SHELLS, mixed=SHELLS)
+        self.rings = architecture.rings
+        self.from_mocks = architecture.start == "mocks"
+        knots = len(architecture.property_mean) * PROPERTY_KNOTS
+        self.factors = nn.Parameter(torch.zeros(knots, 1)) if knots else None
+        self.register_buffer("tidal", torch.zeros(2, SHELLS))
+        self.register_buffer("linear", torch.zeros(2, SHELLS))
+        self.register_buffer("gate_scale", torch.ones(1))
+        self.register_buffer("gains", torch.ones(SHAPE_STEPS))
+        self.register_buffer("held_out_share", torch.ones(1))
+        if self.from_mocks:
+            self.register_buffer("fixed", torch.zeros(sum(p.numel() for p in self.parameters())))
+
+    # From a tile to a prediction
 
     def inputs(self, tile: Tile) -> Inputs:
-        if tile.wide is None:
-            raise ValueError("this model needs a graph with wide quadrupoles")
-        targets = tile.sizes[0]
-        softened = tile.squares.add_(SOFTENING**2)
-        # Near neighbours start with more say, on the scale of the nearest one, at any density.
-        square = softened[:targets, :, 0].contiguous()
-        nearness = (square + square[:, :1]).reciprocal_().mul_(tile.neighbours[:targets] >= 0)
-        nearness.div_(nearness.sum(dim=1, keepdim=True).add_(1e-30)).sqrt_()
-        spin2 = tile.spin2.mul_(nearness[:, :, None])
-        edges = self.ops.edges(tile.neighbours, softened.log_().mul_(0.25), tile.sizes[-1])
+        count, quadrupoles, crowding = shell_sums_of(tile)
+        scaled = quadrupoles * (1 + count + (CLUSTERING_NOISE * count).square()).rsqrt()
+        graph = self.graph(tile)
+        properties = graph.nodes[: len(count)] if self.factors is not None else count[:, :0]
+        place = ((properties / PROPERTY_REACH).clamp(-1, 1) + 1) * (PROPERTY_KNOTS - 1) / 2
+        apart = place[:, :, None] - torch.arange(PROPERTY_KNOTS, device=self.device)
+        return Inputs(graph, scaled, quadrupoles, crowding, (1 - apart.abs()).relu().flatten(1))
 
-        wide = tile.wide.permute(1, 2, 0).contiguous()
-        count = wide[WIDE_COUNT].add_(1)
-        quadrupoles = wide[WIDE_QUADRUPOLE] * count.rsqrt(), wide[WIDE_QUADRUPOLE]
-        return Inputs(
-            graph=Graph(tile.sizes, self.standardised_properties(tile), edges, spin2),
-            quadrupoles=torch.cat(quadrupoles[: self.copies], dim=1),
-            crowding=count.log_().mul_(0.25).T.contiguous(),
-        )
-
-    def _states_and_latent(self, graph: Graph) -> tuple[Tensor, Tensor]:
-        k = graph.spin2.shape[1]
-        # relu(x) / k = relu(x / k): scaling the weights turns the sums into means for free.
-        layers = [
-            Layer(edge / k, hidden, update)
-            for edge, hidden, update in zip(self.edge, self.hidden, self.update)
-        ]
-        readout = self.edge[-1], self.strength
-        states, sums = pass_messages(self.ops, graph, self.embedding, layers, readout)
-        return states, mix(self.ops, [sums], LATENT_GAIN * self.mixing)
+    def channels_of(self, inputs: Inputs, weights: dict[str, Tensor] | None = None) -> Channels:
+        return self.channels(inputs.graph, inputs.crowding, inputs.scaled, weights=weights)
 
     def latent(self, inputs: Inputs) -> Tensor:
-        return self._states_and_latent(inputs.graph)[1]
+        return self.channels_of(inputs).latent
 
     def baseline(self, inputs: Inputs) -> Tensor:
-        return self.tidal @ inputs.quadrupoles
+        return inputs.scaled @ self.linear[0] + inputs.unscaled @ self.linear[1]
 
     def forward(self, inputs: Inputs) -> Tensor:
-        states, z = self._states_and_latent(inputs.graph)
-        targets = inputs.graph.targets
-        z1, z2 = z.unbind()
-        power = torch.addcmul(z1 * z1, z2, z2).add_(1)
-        invariants = [states, power.log(), inputs.crowding]
-        hidden = self.ops.dense(invariants, self.gate_hidden, targets, relu=True)
-        gates = self.ops.dense([hidden], GATE_GAIN * self.gate, targets)
-        near = (gates * power.rsqrt() * z).sum(dim=2)
+        channels = self.channels_of(inputs)
+        inner = torch.arange(SHELLS, device=self.device) < INNER_SHELLS
+        of_scaled, of_unscaled = self.tidal[:, None] * torch.stack([inner, ~inner])
+        tides = of_scaled @ inputs.scaled.mT + of_unscaled @ inputs.unscaled.mT
+        eta = self.through_gate(channels, self.gate_scale * self.gate)
+        eta = eta + self.gated_tides(channels, tides)
+        return self.calibrated(self._times_factor(eta, inputs))
 
-        tidal_gates = torch.addmm(self.tidal_gate[-1:].T, self.tidal_gate[:-1].T, hidden.T)
-        inner = torch.arange(len(self.tidal), device=z.device) % SHELLS < INNER_SHELLS
-        tides = (2 * self.tidal * torch.stack([inner, ~inner])) @ inputs.quadrupoles
-        eta = near + (tides * torch.sigmoid(TIDAL_GATE_GAIN * tidal_gates)).sum(dim=1)
-        return eta * calibration.rescaling(eta.square().sum(dim=0), *self.calibration)
+    def _times_factor(self, values: Tensor, inputs: Inputs) -> Tensor:
+        """[..., n] times f(properties)."""
+        if self.factors is None:
+            return values
+        return values * (1 + inputs.tents @ self.factors[:, 0]).clamp(min=LEAST_FACTOR)
+
+    def outputs(self, inputs: Inputs) -> dict[str, Tensor]:
+        outputs = super().outputs(inputs)
+        if self.from_mocks:
+            own = dict(self.named_parameters())
+            pieces = self.fixed.split([each.numel() for each in own.values()])
+            fixed = {name: piece.view_as(own[name]) for name, piece in zip(own, pieces)}
+            channels = self.channels_of(inputs, fixed)
+            outputs[Ellipticity.FIXED] = self.through_gate(channels, fixed["gate"])
+        return outputs
+
+    # Training
 
     @torch.no_grad()
     def start(self, data: TrainingData) -> None:
-        """Weighted least squares of the directions on the wide quadrupoles and a constant.
+        gates, strengths = self.gate.new_zeros(0, *self.gate.shape), np.zeros(0)
+        if self.from_mocks:
+            gates = shipped.adopt(self, self.rings)
+            strengths = np.array(list(shipped.STRENGTHS.values()))
+            self.gate.copy_(torch.tensordot(gates.new_tensor(strengths), gates, 1))
+            self.fixed.copy_(nn.utils.parameters_to_vector(self.parameters()))
 
-        For small kappa, the mean of exp(2i phi) is eta / 2.
-        """
-        unknowns = len(self.tidal) + len(self.constant)
+        fit = self._fit(data, gates, strengths)
+        self.linear.copy_(torch.tensor(fit.linear).view_as(self.linear))
+        if self.factors is not None:
+            self.factors.copy_(torch.tensor(self._fit_factors(data)).view_as(self.factors))
+            # Types differ in |e| too, and g had to stand in for them so far.
+            self._fit(data, gates, strengths)
+
+    def _fit(self, data: TrainingData, gates: Tensor, strengths: np.ndarray) -> first_fit.FirstFit:
+        """Become the fit of the quadrupoles and of the templates that have these `gates`."""
 
         def products(tile: TrainingTile) -> Tensor:
-            """Of every pair among the regressors and, last, the direction."""
-            weight, direction = tile.shapes.weight, tile.shapes.direction
-            constant = torch.eye(2).to(weight)[:, :, None].expand(2, 2, len(weight))
-            columns = torch.cat([tile.inputs.quadrupoles, constant, direction[:, None]], dim=1)
-            return ((columns * weight) @ columns.mT).sum(dim=0)
+            regressors = [tile.inputs.scaled, tile.inputs.unscaled]
+            if self.from_mocks:
+                regressors.insert(0, self.templates(tile.inputs, gates))
+            columns = self._times_factor(torch.cat(regressors, dim=2).mT, tile.inputs).mT
+            return first_fit.products(columns, tile.shapes)
 
-        training, validation = data.totals(products, (unknowns + 1, unknowns + 1))
-        sums = training + validation
-        # A unit ridge leaves empty shells at 0, and tames a sample of a few galaxies.
-        fit = torch.tensor(2 * np.linalg.solve(sums[:-1, :-1] + np.eye(unknowns), sums[:-1, -1]))
-        self.tidal.copy_(fit[: len(self.tidal)])
-        self.constant.copy_(fit[len(self.tidal) :, None])
+        sums = np.add(*data.totals(products, first_fit.products_shape(len(gates) + 2 * SHELLS)))
+        fit = first_fit.first_fit(first_fit.StepSums.of(sums), strengths, SHELLS)
+        of_templates, tidal = np.split(fit.coefficients, [len(gates)])
+        if self.from_mocks:
+            self.gate_scale.fill_(max(fit.rms_kappa / TEMPLATE_KAPPA, 1e-6))
+            self.gate.copy_(torch.tensordot(gates.new_tensor(of_templates), gates, 1))
+            self.gate.div_(self.gate_scale)
+        self.tidal.copy_(torch.tensor(tidal).view_as(self.tidal))
+        self.gains.copy_(torch.tensor(fit.gains))
+        self.constant.copy_(torch.tensor(fit.constant[:, None]))
+        self.held_out_share.fill_(fit.held_out_share)
+        return fit
 
-    def loss(self, eta: Tensor, shapes: Shapes) -> Tensor:
-        return super().loss(eta + self.constant, shapes)
+    def templates(self, inputs: Inputs, gates: Tensor) -> Tensor:
+        """[2, n, templates], by `gates` [templates, C + 1, C]."""
+        channels = self.channels_of(inputs)
+        side_by_side = GATE_GAIN * gates.transpose(0, 1).flatten(1)
+        opened = torch.addmm(side_by_side[-1], channels.hidden, side_by_side[:-1])
+        squashed = (channels.latent * channels.squashing).permute(1, 2, 0)  # [n, C, 2]
+        return (opened.unflatten(1, (len(gates), -1)) @ squashed).permute(2, 0, 1)
 
-    def optimiser(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        return Shampoo(parameters, RATE, WEIGHT_DECAY)
+    def _fit_factors(self, data: TrainingData) -> np.ndarray:
+        """[P, knots]: f less 1, from how well the shapes follow the fit at each property."""
+        knots = len(self.property_mean) * PROPERTY_KNOTS
+
+        def products(tile: TrainingTile) -> Tensor:
+            shapes, tents = tile.shapes, tile.inputs.tents
+            gain = self.shape_gain(shapes)
+            eta = self(tile.inputs) * gain
+            direction = shapes.direction - gain * self.constant / 2
+            power, moment = eta.square().sum(dim=0) / 2, (eta * direction).sum(dim=0)
+            columns = torch.cat([tents * power[:, None], moment[:, None]], dim=1)
+            return (tents.T * shapes.weight).double() @ columns.double()
+
+        sums = np.add(*data.totals(products, (knots, knots + 1)))
+        return fit_modulations(Likelihood(sums[:, :-1], sums[:, -1]), PROPERTY_KNOTS)
+
+    def shape_gain(self, shapes: Shapes) -> Tensor:
+        return self.gains[first_fit.shape_steps(shapes)]
+
+    def shape_gains(self) -> list[float]:
+        return self.gains.tolist()
 
     def learning_rate(self, step: Step) -> float:
-        return RATE * min(1, (step.number + 1) / WARM_UP_STEPS)
-
-    def memory(self, step: Step) -> float:
-        return min(LONGEST_MEMORY, step.number / (step.number + 9))
+        return super().learning_rate(step) * (TUNING_RATE if self.from_mocks else 1)
 
     def calibrate(self, training: KappaSums, validation: KappaSums, learnt: bool) -> float:
-        """A network that stops early is too sure at its largest kappa, and too shy elsewhere."""
-        if not learnt:  # it is still the linear fit
-            return super().calibrate(training, validation, learnt)
-        sums = calibration.evenly_mixed(training, validation)
-        kappa = sums.mean_kappa
-        fitted = calibration.fit_rescaling(kappa, sums.weight, sums.direction_covariance)
-        self.calibration.copy_(torch.tensor(fitted))
-        return calibration.fit_amplitude(sums, kappa * calibration.rescaling(kappa**2, *fitted))
+        """All these shapes went into the start, so they flatter whatever is fitted to them."""
+        amplitude = super().calibrate(training, validation, learnt)
+        if not learnt:  # a posterior's kappa already allows for that
+            return amplitude * float(self.held_out_share)
+        self.calibration[:1] *= self.held_out_share
+        return amplitude
 
 
 MODEL = EquivariantModel

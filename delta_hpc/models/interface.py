@@ -59,10 +59,10 @@ class TrainingData(Protocol):
 
 class Model(nn.Module):
     has_baseline: ClassVar[bool] = False
-    """Whether `start` fits a simple model, which `baseline` gives. Training replaces that model
-    only where validation shows that it does better."""
-    started_coefficients = 0
-    """How many numbers `start` fits to all of a fold's shapes. The amplitude allows for them."""
+    """Whether `start` fits the model to the shapes, and a simple rival that `baseline` gives.
+    Training replaces that start only where validation shows that it does better."""
+    least_gain: ClassVar[float] = 0.0
+    """It must also raise the log-likelihood of the validation shapes by so much."""
 
     property_mean: Tensor
     property_spread: Tensor
@@ -100,7 +100,8 @@ class Model(nn.Module):
 
     def outputs(self, inputs: Any) -> dict[str, Tensor]:
         """More expected directions, each [2, n]. Times the amplitude, they become the columns
-        e1_NAME and e2_NAME of the predictions."""
+        e1_NAME and e2_NAME of the predictions. `Ellipticity.FIXED` gets no amplitude, and no
+        shape may have touched it."""
         if self.has_baseline:  # for small kappa, the mean of exp(2i phi) is eta / 2
             return {Ellipticity.LINEAR: self.baseline(inputs) / 2}
         return {}
@@ -113,6 +114,14 @@ class Model(nn.Module):
     def loss(self, eta: Tensor, shapes: Shapes) -> Tensor:
         """[n]: what training lowers and validation compares, as a weighted mean."""
         return von_mises.loss(eta, shapes.direction)
+
+    def shape_gain(self, shapes: Shapes) -> Tensor | float:
+        """[n]: g(|e|), if the loss multiplies eta by it."""
+        return 1.0
+
+    def shape_gains(self) -> list[float] | None:
+        """That g in each of the steps of `shape_steps.py`, for the statistics."""
+        return None
 
     def training_loss(self, tile: TrainingTile, step: Step) -> tuple[Tensor, Tensor]:
         """[n] each: the losses whose weighted mean this step lowers, and their weights."""

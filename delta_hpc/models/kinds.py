@@ -46,8 +46,13 @@ def kinds() -> dict[str, Defaults]:
     return found
 
 
-def model_class(kind: str) -> "type[Model]":
-    return import_module(f"{__package__}.{kind}").MODEL
+def model_file(kind: str, first_release: bool) -> str:
+    """The name, without .py, of the file that defines a model."""
+    return "equivariant_1" if first_release and kind == "equivariant" else kind
+
+
+def model_class(file: str) -> "type[Model]":
+    return import_module(f"{__package__}.{file}").MODEL
 
 
 @cache
@@ -64,19 +69,19 @@ def _imported_files(path: Path) -> set[Path]:
     return {file for file in files if file.exists()}
 
 
-def model_constants(kind: str, *, training: bool) -> dict[str, Any]:
+def model_constants(name: str, *, training: bool) -> dict[str, Any]:
     """The scientific constants of a model's file, and of the files here that it builds on.
 
     Without `training`, only those that its predictions depend on, given its weights.
     """
     files: set[Path] = set()
-    new = {FOLDER / f"{kind}.py"}
+    new = {FOLDER / f"{name}.py"}
     while new:
         files |= new
         new = set().union(*map(_imported_files, new)) - files
     constants: dict[str, Any] = {}
     for file in sorted(files):
-        for name, constant in constants_in(file).items():
+        for key, constant in constants_in(file).items():
             if training or not constant.training_only:
-                constants[f"{file.stem}.{name}"] = constant.value
+                constants[f"{file.stem}.{key}"] = constant.value
     return constants

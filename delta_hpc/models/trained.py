@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 def _from_format_1(content: Content, path: Path) -> Content:
     """Those models saw spheres and no selection, and had one amplitude for all galaxies."""
     return content | {
+        "architecture": content["architecture"] | {"start": "scratch", "first_release": True},
         "neighbourhood": content["neighbourhood"] | {"rings": False, "selection": False},
         "amplitude_terms": asdict(Terms()),
         "fits": [fit | {"variation": [1.0]} for fit in content["fits"]],
@@ -67,6 +68,7 @@ class Fit:
     training_improvement: float  # the paper's score on the training shapes, in percent
     checkpoint_s: float
     variation: list[float] = field(default_factory=lambda: [1.0])  # see `Amplitudes`
+    shape_gains: list[float] | None = None  # see `Model.shape_gains`
 
 
 @dataclass(frozen=True)

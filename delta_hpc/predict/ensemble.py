@@ -22,7 +22,7 @@ class Prediction(NamedTuple):
     """Every array is [n, 2] float32, in the internal frame."""
 
     eta: np.ndarray
-    # The expected exp(2i phi) as `Ellipticity.IA`, and then the model's own outputs.
+    # The expected exp(2i phi) as `Ellipticity.IA`, and the model's own outputs if asked for.
     directions: dict[str, np.ndarray]
 
 
@@ -57,17 +57,19 @@ class Ensemble:
         self._amplitude_folds = FoldMap.of(self.targets, len(amplitudes.means))
 
     @torch.no_grad()
-    def on_tile(self, tile: Tile, fold: int) -> Prediction:
+    def on_tile(self, tile: Tile, fold: int, with_outputs: bool = False) -> Prediction:
         models = self.models if fold == NO_FOLD else [self.models[fold]]
         inputs = models[0].prepare(tile)  # they do not depend on the weights
         eta = torch.stack([model(inputs) for model in models]).mean(dim=0)
         directions: dict[str, Tensor] = {Ellipticity.IA: von_mises.mean_direction(eta)}
-        outputs = [model.outputs(inputs) for model in models]
+        outputs = [model.outputs(inputs) if with_outputs else {} for model in models]
         for name in outputs[0]:
             directions[name] = torch.stack([each[name] for each in outputs]).mean(dim=0)
         return Prediction(_rows_first(eta), {n: _rows_first(d) for n, d in directions.items()})
 
-    def predict(self, rows: np.ndarray, scene: Scene | None = None) -> Prediction:
+    def predict(
+        self, rows: np.ndarray, scene: Scene | None = None, *, with_outputs: bool = False
+    ) -> Prediction:
         """For the targets `rows`, of which there is at least one, each by the model of its fold.
 
         Another `scene` shows the same galaxies in other surroundings.
@@ -79,7 +81,8 @@ class Ensemble:
         def fill() -> None:
             for fold in np.unique(folds).tolist():
                 for some in split_rows(np.flatnonzero(folds == fold), self.feed.budget.tile_rows):
-                    found = self.on_tile(cut_tile(scene or self.scene, rows[some]), fold)
+                    tile = cut_tile(scene or self.scene, rows[some])
+                    found = self.on_tile(tile, fold, with_outputs)
                     eta[some] = found.eta
                     for name, values in found.directions.items():
                         directions.setdefault(name, np.empty_like(eta))[some] = values
@@ -92,8 +95,12 @@ class Ensemble:
         folds = self._folds_by(self._amplitude_folds, rows)
         mean = self._amplitudes.mean(folds)
         own = self._amplitudes.of(self.scene.targets, rows, folds)
+        amplitudes: dict[str, np.ndarray] = {
+            Ellipticity.IA: own,
+            Ellipticity.FIXED: np.ones_like(mean),
+        }
         return {
-            name: direction * (own if name == Ellipticity.IA else mean)[:, None]
+            name: direction * amplitudes.get(name, mean)[:, None]
             for name, direction in prediction.directions.items()
         }
 

@@ -92,7 +92,7 @@ def _from_the_catalog(catalog: Columns, rows: np.ndarray, frame: str) -> dict[st
 
 
 def _table(ensemble: Ensemble, rows: np.ndarray, about: About) -> pa.Table:
-    prediction = ensemble.predict(rows)
+    prediction = ensemble.predict(rows, with_outputs=True)
     if not np.isfinite(prediction.eta).all():
         raise DeltaError("A prediction is not finite. Run `delta-hpc doctor`, and report this.")
     eta = frames.convert(prediction.eta, about.frame)

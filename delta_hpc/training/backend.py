@@ -14,8 +14,8 @@ from delta_hpc.data.columns import in_memory
 from delta_hpc.data.schema import WIDE_TERMS
 from delta_hpc.errors import DeltaError, InputError
 from delta_hpc.geometry.space import Space
+from delta_hpc.graph.close_shells import shell_count
 from delta_hpc.graph.scene import Scene
-from delta_hpc.graph.shells import SHELLS
 from delta_hpc.graph.tiles import cut_tile
 from delta_hpc.models import von_mises
 from delta_hpc.models.architecture import Architecture
@@ -49,11 +49,13 @@ def randomise(model: Model, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     for name, value in model.state_dict().items():
         if value.is_floating_point() and not name.startswith("property"):
-            inputs = value.shape[0] if value.ndim else 1
-            value.copy_(torch.randn(value.shape, generator=generator) / inputs**0.5)
+            if value.ndim < 2:  # a factor, which must not come out near 0
+                value.copy_((0.5 + torch.rand(value.shape, generator=generator)) / value.numel())
+            else:
+                value.copy_(torch.randn(value.shape, generator=generator) / len(value) ** 0.5)
 
 
-def _eta_and_gradients(model: Model, k: int, seed: int) -> list[Tensor]:
+def _eta_and_gradients(model: Model, k: int, shells: int, seed: int) -> list[Tensor]:
     """On a random tile, with random weights."""
     rng = np.random.default_rng(seed)
     rows = _CHECK_ROWS
@@ -61,7 +63,7 @@ def _eta_and_gradients(model: Model, k: int, seed: int) -> list[Tensor]:
     properties = rng.normal(size=(rows, len(model.property_mean))).astype(np.float32)
     space = Space(sky=False)
     catalog = in_memory(space, position=2 * rng.random((rows, 3)), properties=properties)
-    wide = rng.random((rows, WIDE_TERMS, SHELLS), np.float32)
+    wide = rng.random((rows, WIDE_TERMS, shells), np.float32)
     scene = Scene.of(catalog, in_memory(space, neighbours=table, wide=wide))
     randomise(model, seed)
     eta = model(model.prepare(cut_tile(scene, np.arange(rows // 2))))
@@ -81,10 +83,11 @@ def check_kernels(ops: Ops, device: str, architecture: Architecture, k: int) -> 
     architecture = replace(architecture, property_mean=[0] * count, property_spread=[1] * count)
     fast = architecture.build(ops).to(device)
     plain = architecture.build(PlainOps()).double()
+    shells = shell_count(close=not architecture.first_release)
     errors = []
     # Rounding can flip a ReLU on one tile, but a faulty kernel fails on all.
     for seed in range(3):
-        found, expected = (_eta_and_gradients(model, k, seed) for model in (fast, plain))
+        found, expected = (_eta_and_gradients(model, k, shells, seed) for model in (fast, plain))
         pairs = zip(found, expected, strict=True)
         errors.append(np.max([(a - b).norm() / (b.norm() + 1e-12) for a, b in pairs]))
         if errors[-1] < TOLERANCE:

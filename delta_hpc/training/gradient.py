@@ -20,7 +20,7 @@ class StepSums(NamedTuple):
     loss: float
     weight: float
     validation_loss: float
-    # The variance that random angles would give to the validation loss less the baseline's.
+    # The variance that random angles would give to the validation loss less the start's.
     validation_variance: float
     stop_requests: float  # by signals
 
@@ -30,6 +30,7 @@ class Gradients:
         self.weights = weights
         self.batches = batches
         self.model = weights.model
+        self.against_start = False  # whether the best weights are still a start to be beaten
         self.reducer = Reducer(self.model, batches.world, len(StepSums._fields))
 
     def _zeros(self, count: int) -> Tensor:
@@ -38,13 +39,14 @@ class Gradients:
     @torch.no_grad()
     def _validation_sums(self) -> Tensor:
         """The loss of the average weights, and its variance."""
-        self.weights.put_in_model(self.weights.average)
         loss, variance = self._zeros(1), self._zeros(1)
         for tile in self.batches.tiles_of(self.batches.validation):
+            self.weights.put_in_model(self.weights.average)
             eta = self.model(tile.inputs)
             loss += self.model.loss(eta, tile.shapes) @ tile.shapes.weight
-            if self.model.has_baseline:
-                moved = eta - self.model.baseline(tile.inputs)
+            if self.against_start:
+                self.weights.put_in_model(self.weights.best)
+                moved = (eta - self.model(tile.inputs)) * self.model.shape_gain(tile.shapes)
                 variance += (moved * tile.shapes.weight).square().sum() / 2
         return torch.cat([loss, variance])
 

@@ -16,7 +16,7 @@ from delta_hpc.data.schema import ShapeConvention
 from delta_hpc.files import json_text, read_json, write_text
 from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.models import von_mises
-from delta_hpc.models.amplitudes import Terms, fit_terms, shrinkage
+from delta_hpc.models.amplitudes import Terms, fit_terms
 from delta_hpc.models.architecture import Architecture
 from delta_hpc.models.calibration import KAPPA_SUMS_SHAPE, KappaSums, kappa_sums
 from delta_hpc.models.interface import TrainingTile
@@ -70,10 +70,10 @@ def _take_steps(trainer: Trainer, fold: int, history: History, saved: Checkpoint
                     raise signals.interruption()
 
 
-def _variation(trainer: Trainer, terms: Terms) -> tuple[list[float], float]:
-    """How the amplitude follows the terms, and its `shrinkage`, by the calibrated model."""
+def _variation(trainer: Trainer, terms: Terms) -> list[float]:
+    """How the amplitude follows the terms, by the calibrated model."""
     if terms.count == 1:
-        return [1.0], 1.0
+        return [1.0]
     targets = trainer.batches.feed.scene.targets
 
     def products(tile: TrainingTile) -> Tensor:
@@ -82,9 +82,8 @@ def _variation(trainer: Trainer, terms: Terms) -> tuple[list[float], float]:
         return torch.from_numpy(sums).to(tile.rows.device)
 
     training, validation = trainer.batches.totals(products, terms.products_shape)
-    sums = training + validation
-    mean, variation = fit_terms(terms, sums)
-    return variation, shrinkage(terms, sums, mean, trainer.model.started_coefficients)
+    _, variation = fit_terms(terms, training + validation)
+    return variation
 
 
 def _calibrate(trainer: Trainer, terms: Terms, angles_only: bool, checkpoint_s: float) -> Fit:
@@ -96,9 +95,8 @@ def _calibrate(trainer: Trainer, terms: Terms, angles_only: bool, checkpoint_s: 
     batches = trainer.batches
     training, validation = (KappaSums(*total) for total in batches.totals(sums, KAPPA_SUMS_SHAPE))
     amplitude = trainer.model.calibrate(training, validation, learnt=trainer.chosen.step > 0)
-    variation, share = _variation(trainer, terms)
     return Fit(
-        amplitude=1.0 if angles_only else share * amplitude,
+        amplitude=1.0 if angles_only else amplitude,
         steps=trainer.schedule.step,
         best_step=trainer.chosen.step,
         validation_loss=trainer.chosen.loss,
@@ -106,7 +104,8 @@ def _calibrate(trainer: Trainer, terms: Terms, angles_only: bool, checkpoint_s: 
         validation_shapes=len(batches.validation),
         training_improvement=100 * training.score.sum() / len(batches.training),
         checkpoint_s=checkpoint_s,
-        variation=variation,
+        variation=_variation(trainer, terms),
+        shape_gains=trainer.model.shape_gains(),
     )
 
 

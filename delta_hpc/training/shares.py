@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from delta_hpc.graph.close_shells import shell_count
 from delta_hpc.graph.margins import find_margin
 from delta_hpc.graph.scene import Scene
-from delta_hpc.graph.shells import SHELLS
 
 # The default model's forward pass, in multiply-adds of a whole vector of channels.
 _EDGES = 16
@@ -20,7 +20,7 @@ _PROJECTION = 2 * _MATRIX  # a node's terms for the messages that it sends and r
 _FIRST_LAYER = _EDGES * _MESSAGE + 2 * _MATRIX + _PROJECTION
 _SECOND_LAYER = _EDGES * _MESSAGE + 3 * _MATRIX + _PROJECTION
 _READOUT = _EDGES * (_MESSAGE + _MATRIX + 2)  # each message passes a layer, and has two components
-_HEAD = 5 * _MATRIX + SHELLS
+_HEAD = 5 * _MATRIX + 3 * shell_count(close=True)
 WORK = np.array([_READOUT + _HEAD, _SECOND_LAYER, _FIRST_LAYER])  # a node within 0, 1 and 2 hops
 
 ROUNDS = 2

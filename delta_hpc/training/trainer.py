@@ -15,7 +15,7 @@ from delta_hpc.training.setup import Setup
 from delta_hpc.training.weights import Weights
 
 TRAINING_REVISION = scientific(1)
-# A model replaces its baseline only once it beats it by this many standard errors.
+# A model replaces its fitted start only once it beats it by this many standard errors.
 EVIDENCE_SIGMA = scientific(1.5)
 
 
@@ -58,7 +58,8 @@ class Trainer:
         """Keep the average weights if they validate best so far. Returns their loss."""
         loss = sums.validation_loss / self.batches.validation_weight
         error = sums.validation_variance**0.5 / self.batches.validation_weight
-        required_gain = 0 if self.chosen.step else EVIDENCE_SIGMA * error
+        least_gain = self.model.least_gain / self.batches.validation_weight
+        required_gain = 0 if self.chosen.step else max(EVIDENCE_SIGMA * error, least_gain)
         if self.chosen.loss is None or loss < self.chosen.loss - required_gain:
             self.chosen = Chosen(self.schedule.step, loss)
             self.weights.best.copy_(self.weights.average)
@@ -70,6 +71,7 @@ class Trainer:
         step = Step(schedule.step, schedule.pretraining, self.recipe.seed)
         batch = None if schedule.out_of_steps else (schedule.batch, schedule.batches)
         validate = schedule.validates
+        self.gradients.against_start = self.model.has_baseline and not self.chosen.step
         gradient, sums = self.gradients.of(step, batch, validate)
         validation_loss = None
         if validate and len(self.batches.validation):

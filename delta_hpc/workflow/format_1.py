@@ -43,6 +43,7 @@ def _settings(old: Values) -> Values:
         settings["model.kind"] = old["kind"]
         settings["model.width"] = old["width"]
         settings["train.folds"] = old["folds"]
+        settings["train.start"] = "scratch"
         settings["train.seed"] = old["seed"]
         settings["train.schedule"] = "growing" if old["growing"] else "full-batch"
         settings["train.steps"] = old["steps"] or "auto"

@@ -6,11 +6,14 @@ from typing import Any, Self
 from delta_hpc.config import Config
 from delta_hpc.constants import constants_of
 from delta_hpc.graph.neighbourhood import Neighbourhood
-from delta_hpc.models.kinds import kinds, model_constants
+from delta_hpc.models.kinds import kinds, model_constants, model_file
 from delta_hpc.training.schedule import Recipe
 
 SHELLS_KEY = "the shape of the shells"
 SELECTION_KEY = "allowing for the selection"
+# More folds give each model more shapes, which a faint signal needs, and take longer in proportion.
+FOLDS, MORE_FOLDS = 2, 5
+SHAPES_FOR_MORE_FOLDS = 1000, 150_000
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,14 @@ class Method:
     folds: int
     neighbourhood: Neighbourhood
     recipe: Recipe
+    start: str  # of a model that ships with weights
 
     @classmethod
-    def of(cls, config: Config) -> Self:
-        """Spheres suit a box. On the sky, velocities smear them along the line of sight."""
+    def of(cls, config: Config, shapes: int | None = None) -> Self:
+        """For a catalog with so many `shapes`, if that is known yet.
+
+        Spheres suit a box. On the sky, velocities smear them along the line of sight.
+        """
         kind, graph, train = config.model.kind, config.graph, config.train
         defaults = kinds()[kind]
         neighbourhood = Neighbourhood(
@@ -34,9 +41,14 @@ class Method:
             wide=defaults.wide,
             rings=defaults.wide and config.catalog.position.sky,
             selection=defaults.wide,
+            close=defaults.wide,
         )
         recipe = Recipe.of(kind, train.schedule, train.steps, train.pretrain_steps, train.seed)
-        return cls(kind, config.model.width, train.folds, neighbourhood, recipe)
+        start = train.start if defaults.wide else "scratch"
+        fewest, most = SHAPES_FOR_MORE_FOLDS
+        folds = MORE_FOLDS if defaults.wide and fewest <= (shapes or 0) <= most else FOLDS
+        folds = folds if train.folds == "auto" else train.folds
+        return cls(kind, config.model.width, folds, neighbourhood, recipe, start)
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
@@ -50,8 +62,9 @@ class Method:
                 settings["graph.k"],
                 settings["graph.max_distance"],
                 settings["wide quadrupoles"],
-                settings[SHELLS_KEY] == "rings",
-                settings[SELECTION_KEY],
+                rings=settings[SHELLS_KEY] == "rings",
+                selection=settings[SELECTION_KEY],
+                close=settings[SELECTION_KEY],
             ),
             Recipe(
                 growing=settings["train.schedule"] == "growing",
@@ -59,13 +72,20 @@ class Method:
                 pretrain_steps=settings["train.pretrain_steps"],
                 seed=settings["train.seed"],
             ),
+            settings["train.start"],
         )
 
     def of_first_release(self) -> Self:
-        """Release 0.1.0 had spheres everywhere, and knew no selection."""
-        return replace(
-            self, neighbourhood=replace(self.neighbourhood, rings=False, selection=False)
-        )
+        """Release 0.1.0 had only wide spheres, knew no selection, and shipped no weights."""
+        neighbourhood = replace(self.neighbourhood, rings=False, selection=False, close=False)
+        return replace(self, neighbourhood=neighbourhood, start="scratch")
+
+    @property
+    def first_release(self) -> bool:
+        return self.neighbourhood.wide and not self.neighbourhood.close
+
+    def _model_constants(self, *, training: bool) -> dict[str, Any]:
+        return model_constants(model_file(self.kind, self.first_release), training=training)
 
     @property
     def graph_settings(self) -> dict[str, Any]:
@@ -84,6 +104,7 @@ class Method:
             "model.width": self.width,
             **self.graph_settings,
             "train.folds": self.folds,
+            "train.start": self.start,
             "train.seed": self.recipe.seed,
             "train.schedule": "growing" if self.recipe.growing else "full-batch",
             "train.steps": self.recipe.steps or "auto",
@@ -95,17 +116,17 @@ class Method:
         """Those behind the wide quadrupoles, if the models see them."""
         if not self.neighbourhood.wide:
             return {}
-        selection = ["graph/selection.py"] if self.neighbourhood.selection else []
-        return constants_of("graph/shells.py", "graph/wide.py", *selection)
+        later = [] if self.first_release else ["graph/selection.py", "graph/close_shells.py"]
+        return constants_of("graph/shells.py", "graph/wide.py", *later)
 
     @property
     def prediction_constants(self) -> dict[str, Any]:
         """Those between a catalog and its eta."""
         tiles = constants_of("graph/margins.py", "data/folds.py")
-        return self.shell_constants | tiles | model_constants(self.kind, training=False)
+        return self.shell_constants | tiles | self._model_constants(training=False)
 
     @property
     def training_constants(self) -> dict[str, Any]:
-        own = model_constants(self.kind, training=True)
+        own = self._model_constants(training=True)
         amplitudes = ["models/amplitudes.py"] if self.neighbourhood.selection else []
         return self.prediction_constants | own | constants_of("training", *amplitudes)

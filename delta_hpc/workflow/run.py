@@ -149,9 +149,12 @@ class Run:
         catalog = self.folder("ingest")
         key = self._identity(catalog) if (catalog / RECORD).exists() else None
         if key not in self._methods:
-            for method in Method.of(self.config).of_first_release(), Method.of(self.config):
+            record = self.record("ingest")
+            todays = Method.of(self.config, record.summary["with_shape"] if record else None)
+            first = Method.of(self.config).of_first_release()
+            for method in first, todays:
                 self._methods[key] = method  # the question is asked of this run, by that method
-                if method == Method.of(self.config) or upgrade.holds_first_models(self):
+                if method == todays or upgrade.holds_first_models(self):
                     break
         return self._methods[key]
 

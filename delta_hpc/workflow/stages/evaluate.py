@@ -31,9 +31,10 @@ def inputs(run: Run) -> Values:
 
 
 def constants(run: Run) -> Values:
-    modules = "evaluate", "summing", "statistics", "jackknife", "blending", "patch"
+    modules = "evaluate", "summing", "score", "statistics", "significance", "jackknife"
     return constants_of(
-        *(f"analysis/{name}.py" for name in modules),
+        *(f"analysis/{name}.py" for name in (*modules, "blending", "patch")),
+        "models/shape_steps.py",
         "graph/search.py",
         "graph/shells.py",
         "graph/wide.py",

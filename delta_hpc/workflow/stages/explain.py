@@ -26,7 +26,7 @@ def inputs(run: Run) -> Values:
 
 
 def constants(run: Run) -> Values:
-    modules = "explain", "permutation", "shapley", "patch"
+    modules = "explain", "permutation", "jackknife", "shapley", "patch"
     own = constants_of(*(f"analysis/{name}.py" for name in modules), "graph/search.py")
     return own | run.method.training_constants
 

@@ -122,6 +122,8 @@ def disk(size: Size) -> Disk:
     ellipticities = ["ia"]
     if size.method.neighbourhood.wide:
         ellipticities.append("linear")
+    if size.method.start == "mocks":
+        ellipticities.append("fixed")
     row_bytes = ROW_BYTES + ELLIPTICITY_BYTES * len(ellipticities)
     files = most_survey_tiles(size.galaxies)
     return Disk(row_bytes * size.galaxies + FILE_BYTES * files, files + 1)

@@ -61,7 +61,9 @@ STAGE = Stage(
     uses=("explain",),
     settings=settings,
     inputs=inputs,
-    constants=lambda run: constants_of("analysis/report.py", "analysis/verdict.py"),
+    constants=lambda run: constants_of(
+        "analysis/report.py", "analysis/verdict.py", "analysis/findings.py"
+    ),
     exports=(REPORT,),
     disk=lambda size: Disk(FIGURES * FIGURE_BYTES, files=2 * FIGURES + 2),
 )

@@ -68,6 +68,8 @@ def work(job: Job) -> Summary:
         attributes.property_mean,
         attributes.property_spread,
         method.neighbourhood.rings,
+        method.start,
+        method.first_release,
     )
     with job.setup(architecture) as setup:
         train_models(
