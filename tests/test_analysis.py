@@ -30,7 +30,7 @@ from delta_hpc.training.setup import Setup
 from delta_hpc.training.trainer import Trainer
 from delta_hpc.workflow.run import Run
 
-QUICK = {"train": {"steps": 12}}
+QUICK = {"train": {"steps": 12, "folds": 2}}
 
 
 def test_scores_are_the_papers_with_the_circular_distance(finished, box):

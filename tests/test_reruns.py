@@ -242,6 +242,7 @@ def test_every_scientific_constant_has_its_own_name_and_belongs_to_a_stage(small
     for kind in kinds.kinds():
         run = Run(changed(small, model={"kind": kind}))
         claimed |= {name for stage in STAGES.values() for name in stage.constants(run)}
+        claimed |= set(run.method.of_first_release().training_constants)
     assert sorted(claimed) == sorted(name for _, _, name in marked_constants())
 
 

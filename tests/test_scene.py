@@ -13,6 +13,7 @@ from delta_hpc.graph.build import build_graph
 from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.scene import Points, Scene
 from delta_hpc.graph.search import find_neighbours
+from delta_hpc.graph.shells import SHELLS
 from delta_hpc.graph.tiles import cut_tile
 from delta_hpc.models.architecture import Architecture
 from delta_hpc.training.backend import choose_ops, randomise
@@ -44,12 +45,12 @@ def test_a_target_is_predicted_as_a_galaxy_that_nobody_sees(kind, sky, period, t
     colour = rng.normal(size=(TRACERS + TARGETS, 1)).astype("f4")
     tracers = scene_of(space, position, K, None, properties=colour[:TRACERS]).tracers
     targets = in_memory(space, 16, position=places, properties=colour[TRACERS:])
-    neighbourhood = Neighbourhood(K, None, True)
+    neighbourhood = Neighbourhood(K, None, True, close=True)
     build_graph(targets, tmp_path / "graph", neighbourhood, World(), 1, "tree", tracers.catalog)
     graph, table = Store(tmp_path / "graph"), nearest(places, position, period)
     wide = [direct_quadrupoles(np.vstack([p, position]), period, sky, [0])[0] for p in places]
     np.testing.assert_array_equal(whole(graph)["neighbours"], table)
-    np.testing.assert_allclose(whole(graph)["wide"], wide, atol=1e-4, rtol=1e-5)
+    np.testing.assert_allclose(whole(graph)["wide"][:, :, -SHELLS:], wide, atol=1e-4, rtol=1e-5)
 
     # One catalog of both, in which no list of neighbours holds a target.
     own = whole(tracers.graph)
@@ -58,7 +59,7 @@ def test_a_target_is_predicted_as_a_galaxy_that_nobody_sees(kind, sky, period, t
         in_memory(
             space,
             neighbours=np.vstack([own["neighbours"], table]).astype("i4"),
-            wide=np.vstack([own["wide"], wide]).astype("f4"),
+            wide=np.vstack([own["wide"], whole(graph)["wide"]]),
         ),
     )
     model = Architecture(kind, 16, [0], [1]).build(choose_ops("cpu")).requires_grad_(False)

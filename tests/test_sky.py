@@ -20,7 +20,7 @@ from delta_hpc.mocks.settings import Box
 
 SIDE, NEAR = 340, 900  # a cube of the box mock, at this distance
 HALF_DEG = 7.5
-QUICK = {"train": {"steps": 12}, "compute": {"processes": 1, "device": "cpu"}}
+QUICK = {"train": {"steps": 12, "folds": 2}, "compute": {"processes": 1, "device": "cpu"}}
 BINS = {"redshift": [0.3, 0.38, 0.5], "colour": [0, 1, 2]}
 
 

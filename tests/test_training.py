@@ -155,7 +155,7 @@ def test_a_resumed_run_is_exact(kind, box_settings, tmp_path, monkeypatch):
     monkeypatch.setattr(
         schedule, "SMALLEST_BATCH_ROWS", 256
     )  # so that this box has batches to grow
-    train = {"steps": 12, "pretrain_steps": 6} if kind == "paper" else {"steps": "auto"}
+    train = {"steps": 12, "pretrain_steps": 6} if kind == "paper" else {"folds": 2}
     whole, resumed = (
         Config(output=tmp_path / n, **box_settings | {"model": {"kind": kind}, "train": train})
         for n in "ab"

@@ -47,8 +47,11 @@ def kinds() -> dict[str, Defaults]:
 
 
 def model_file(kind: str, first_release: bool) -> str:
-    """The name, without .py, of the file that defines a model."""
-    return "equivariant_1" if first_release and kind == "equivariant" else kind
+    """The name, without .py, of the file that defines a model.
+
+    One that has changed since release 0.1.0 keeps its first form in KIND_1.py.
+    """
+    return f"{kind}_1" if first_release and (FOLDER / f"{kind}_1.py").exists() else kind
 
 
 def model_class(file: str) -> "type[Model]":

@@ -25,8 +25,9 @@ if TYPE_CHECKING:
 
 def _from_format_1(content: Content, path: Path) -> Content:
     """Those models saw spheres and no selection, and had one amplitude for all galaxies."""
+    wide = content["neighbourhood"]["wide"]
     return content | {
-        "architecture": content["architecture"] | {"start": "scratch", "first_release": True},
+        "architecture": content["architecture"] | {"start": "scratch", "first_release": wide},
         "neighbourhood": content["neighbourhood"] | {"rings": False, "selection": False},
         "amplitude_terms": asdict(Terms()),
         "fits": [fit | {"variation": [1.0]} for fit in content["fits"]],

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from delta_hpc.analysis.stored import METRICS
 from delta_hpc.constants import constants_of
+from delta_hpc.models.kinds import model_constants
 from delta_hpc.workflow.stage import Disk, Size, Stage, Summary, Values
 
 if TYPE_CHECKING:
@@ -32,9 +33,8 @@ def inputs(run: Run) -> Values:
 
 def constants(run: Run) -> Values:
     modules = "evaluate", "summing", "score", "statistics", "significance", "jackknife"
-    return constants_of(
+    return model_constants("shape_steps", training=True) | constants_of(
         *(f"analysis/{name}.py" for name in (*modules, "blending", "patch")),
-        "models/shape_steps.py",
         "graph/search.py",
         "graph/shells.py",
         "graph/wide.py",
