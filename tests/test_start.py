@@ -46,7 +46,7 @@ def fit_of(regressors, eta, modulus, rng, weight=1.0):
 
     shapes = Shapes(pair(direction), torch.tensor(modulus), torch.tensor(weight + 0 * modulus))
     sums = first_fit.products(pair(regressors), shapes).numpy()
-    return first_fit.first_fit(first_fit.StepSums.of(sums), np.array([1.0, 0.5]), 4)
+    return first_fit.first_fit(first_fit.StepSums.of(sums), np.array([1.0, 0.5]))
 
 
 def normal(rng, *shape):
@@ -61,7 +61,6 @@ def test_the_first_fit_finds_the_templates_and_the_gain_under_an_additive_bias()
     fit = fit_of(regressors, gain * (regressors[:, :2] @ [0.05, 0.15] + 0.1), modulus, rng)
     np.testing.assert_allclose(fit.coefficients, [0.05, 0.15] + [0] * 8, atol=0.012)
     assert np.sqrt(np.mean((fit.gains[SHAPE_EDGES.searchsorted(modulus)] - gain) ** 2)) < 0.06
-    assert abs(fit.linear).max() < 0.01  # the rival never sees the templates
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -120,7 +119,10 @@ def test_a_wider_network_or_one_with_properties_starts_with_the_same_templates(w
             choose_ops("cpu")
         )
         gates = shipped.adopt(model, rings=False)
-        return model.templates(model.prepare(cut_tile(scene, np.arange(300))), gates)
+        channels = model.channels_of(model.prepare(cut_tile(scene, np.arange(300))))
+        return torch.cat(
+            [model.templates(channels, gates), model.tidal_gates(channels)[..., None]], 2
+        )
 
     expected = templates(16, 0)
     assert expected.std() > 0.05

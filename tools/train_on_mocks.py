@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 from scipy.spatial import cKDTree
+from torch.nn.functional import binary_cross_entropy_with_logits
 from training_mocks import FIELD_SIDE, Physics, make_box
 
 from delta_hpc.checksums import checksum
@@ -23,6 +24,7 @@ from delta_hpc.mocks.universe import Universe
 from delta_hpc.models import shipped
 from delta_hpc.models.architecture import Architecture
 from delta_hpc.models.equivariant import DEFAULTS
+from delta_hpc.models.network import TIDAL_GATE_GAIN
 from delta_hpc.models.optimiser import Shampoo
 from delta_hpc.training.backend import choose_ops, one_thread
 
@@ -41,7 +43,8 @@ EMPHASIS = {
     "inner satellite toward the centre": 1,
 }
 OTHERS = 0.5
-NOT_SHIPPED = "gate", "tidal_gate", "constant"  # a catalog's own shapes set these
+CENTRALS = list(shipped.STRENGTHS).index("central along its halo")
+NOT_SHIPPED = "gate", "constant"  # a catalog's own shapes set these
 
 
 def examples(model, universe, rng):
@@ -77,21 +80,30 @@ def train(rings, universes, boxes, steps, seed):
 
     weights = {name: each for name, each in model.named_parameters() if name not in NOT_SHIPPED}
     gates = [torch.zeros_like(model.gate, requires_grad=True) for _ in shipped.STRENGTHS]
-    optimiser = Shampoo([*weights.values(), *gates], RATE, WEIGHT_DECAY)
+    network = [each for each in weights.values() if each is not model.tidal_gate]
+    optimiser = Shampoo([*network, *gates], RATE, WEIGHT_DECAY)
+    optimiser.add_param_group({"params": [model.tidal_gate]})
 
-    def errors(inputs, wanted):
-        return (model.templates(inputs, torch.stack(gates)) - wanted).square().mean(dim=(0, 1))
+    def errors(channels, wanted):
+        return (model.templates(channels, torch.stack(gates)) - wanted).square().mean(dim=(0, 1))
+
+    def loss(inputs, wanted):
+        channels = model.channels_of(inputs)
+        is_central = wanted[:, :, CENTRALS].any(dim=0).float().expand(2, -1)
+        mistakes = binary_cross_entropy_with_logits(model.tidal_logits(channels), is_central)
+        return errors(channels, wanted) @ emphasis + mistakes
 
     for step in range(steps):
         share = min(1, (step + 1) / WARM_UP_STEPS, 1.3 * (1 - step / steps))
         optimiser.param_groups[0]["lr"] = RATE * share
+        optimiser.param_groups[1]["lr"] = RATE * share / TIDAL_GATE_GAIN
         optimiser.zero_grad()
         for tile in rng.integers(len(training), size=TILES_PER_STEP):
-            (errors(*training[tile]) @ emphasis).backward()
+            loss(*training[tile]).backward()
         optimiser.step()
 
     with torch.no_grad():
-        left = sum(errors(*tile) for tile in testing)
+        left = sum(errors(model.channels_of(inputs), wanted) for inputs, wanted in testing)
         whole = sum(wanted.square().mean(dim=(0, 1)) for _, wanted in testing)
         return weights | {shipped.TEMPLATE_GATES: torch.stack(gates)}, 1 - left / whole
 

@@ -4,8 +4,9 @@ eta = f(properties) [sum_c g_c z_c / sqrt(1 + |z_c|²)  +  sum_p 2 sigmoid(g_p) 
 
 z_c are the latent spin-2 vectors, and T_p the inner and outer parts of a linear fit of the shells'
 quadrupoles. The signal is about 1% of the noise, so the model starts as a fit of a few numbers: of
-the templates that the shipped weights give, and of the quadrupoles. From scratch there are no
-templates, and the gates g start at 0.
+the templates that the shipped weights give, and of the quadrupoles. There sigmoid(g_p) is the
+chance that the galaxy is a central, since a satellite answers to its own halo and not to the tide.
+From scratch there are no templates, and all gates g start at 0.
 
 Dimensions: n targets, S shells, P properties.
 """
@@ -104,12 +105,16 @@ class EquivariantModel(Network):
 
     def forward(self, inputs: Inputs) -> Tensor:
         channels = self.channels_of(inputs)
-        inner = torch.arange(SHELLS, device=self.device) < INNER_SHELLS
-        of_scaled, of_unscaled = self.tidal[:, None] * torch.stack([inner, ~inner])
+        of_scaled, of_unscaled = self.tidal[:, None] * self._parts()
         tides = of_scaled @ inputs.scaled.mT + of_unscaled @ inputs.unscaled.mT
         eta = self.through_gate(channels, self.gate_scale * self.gate)
         eta = eta + self.gated_tides(channels, tides)
         return self.calibrated(self._times_factor(eta, inputs))
+
+    def _parts(self) -> Tensor:
+        """[2, S]: 1 for the inner shells, and then for the outer ones."""
+        inner = torch.arange(SHELLS, device=self.device) < INNER_SHELLS
+        return torch.stack([inner, ~inner]).to(self.tidal)
 
     def _times_factor(self, values: Tensor, inputs: Inputs) -> Tensor:
         """[..., n] times f(properties)."""
@@ -138,25 +143,31 @@ class EquivariantModel(Network):
             self.gate.copy_(torch.tensordot(gates.new_tensor(strengths), gates, 1))
             self.fixed.copy_(nn.utils.parameters_to_vector(self.parameters()))
 
-        fit = self._fit(data, gates, strengths)
-        self.linear.copy_(torch.tensor(fit.linear).view_as(self.linear))
+        self._fit(data, gates, strengths)
         if self.factors is not None:
             self.factors.copy_(torch.tensor(self._fit_factors(data)).view_as(self.factors))
             # Types differ in |e| too, and g had to stand in for them so far.
             self._fit(data, gates, strengths)
 
-    def _fit(self, data: TrainingData, gates: Tensor, strengths: np.ndarray) -> first_fit.FirstFit:
+    def _fit(self, data: TrainingData, gates: Tensor, strengths: np.ndarray) -> None:
         """Become the fit of the quadrupoles and of the templates that have these `gates`."""
+        own = len(gates) + 2 * SHELLS
 
         def products(tile: TrainingTile) -> Tensor:
-            regressors = [tile.inputs.scaled, tile.inputs.unscaled]
-            if self.from_mocks:
-                regressors.insert(0, self.templates(tile.inputs, gates))
-            columns = self._times_factor(torch.cat(regressors, dim=2).mT, tile.inputs).mT
-            return first_fit.products(columns, tile.shapes)
+            """The model's own regressors come first, and then those of the linear fit."""
+            inputs = tile.inputs
+            channels = self.channels_of(inputs)
+            quadrupoles = torch.cat([inputs.scaled, inputs.unscaled], dim=2)
+            opened = self.tidal_gates(channels).T @ self._parts().repeat(1, 2)
+            regressors = torch.cat([self.templates(channels, gates), opened * quadrupoles], dim=2)
+            regressors = self._times_factor(regressors.mT, inputs).mT
+            return first_fit.products(torch.cat([regressors, quadrupoles], dim=2), tile.shapes)
 
-        sums = np.add(*data.totals(products, first_fit.products_shape(len(gates) + 2 * SHELLS)))
-        fit = first_fit.first_fit(first_fit.StepSums.of(sums), strengths, SHELLS)
+        totals = data.totals(products, first_fit.products_shape(own + 2 * SHELLS))
+        sums = first_fit.StepSums.of(np.add(*totals))
+        fit = first_fit.first_fit(sums.only(slice(own)), strengths)
+        linear = first_fit.fit_coefficients(sums.only(slice(own, None)), fit.gains, np.zeros(0))
+        self.linear.copy_(torch.tensor(linear).view_as(self.linear))
         of_templates, tidal = np.split(fit.coefficients, [len(gates)])
         if self.from_mocks:
             self.gate_scale.fill_(max(fit.rms_kappa / TEMPLATE_KAPPA, 1e-6))
@@ -166,15 +177,13 @@ class EquivariantModel(Network):
         self.gains.copy_(torch.tensor(fit.gains))
         self.constant.copy_(torch.tensor(fit.constant[:, None]))
         self.held_out_share.fill_(fit.held_out_share)
-        return fit
 
-    def templates(self, inputs: Inputs, gates: Tensor) -> Tensor:
+    def templates(self, channels: Channels, gates: Tensor) -> Tensor:
         """[2, n, templates], by `gates` [templates, C + 1, C]."""
-        channels = self.channels_of(inputs)
         side_by_side = GATE_GAIN * gates.transpose(0, 1).flatten(1)
         opened = torch.addmm(side_by_side[-1], channels.hidden, side_by_side[:-1])
         squashed = (channels.latent * channels.squashing).permute(1, 2, 0)  # [n, C, 2]
-        return (opened.unflatten(1, (len(gates), -1)) @ squashed).permute(2, 0, 1)
+        return (opened.unflatten(1, (len(gates), gates.shape[2])) @ squashed).permute(2, 0, 1)
 
     def _fit_factors(self, data: TrainingData) -> np.ndarray:
         """[P, knots]: f less 1, from how well the shapes follow the fit at each property."""

@@ -66,6 +66,13 @@ class StepSums(NamedTuple):
         gram, moments = centred[:, :count, :count] / 2, centred[:, :count, -2]
         return cls(gram, moments, weight, means[:, :count], means[:, -2])
 
+    def only(self, regressors: slice) -> "StepSums":
+        return self._replace(
+            gram=self.gram[:, regressors, regressors],
+            moments=self.moments[:, regressors],
+            mean_regressors=self.mean_regressors[:, regressors],
+        )
+
     def likelihood(self, gains: np.ndarray) -> Likelihood:
         return Likelihood(np.tensordot(gains**2, self.gram, 1), gains @ self.moments)
 
@@ -82,7 +89,6 @@ class StepSums(NamedTuple):
 
 class FirstFit(NamedTuple):
     coefficients: np.ndarray  # [m]
-    linear: np.ndarray  # [2 shells]: those of the linear fit alone
     gains: np.ndarray  # [steps]
     constant: np.ndarray  # [2]
     rms_kappa: float
@@ -90,35 +96,32 @@ class FirstFit(NamedTuple):
     held_out_share: float
 
 
-def first_fit(sums: StepSums, expected: np.ndarray, shells: int) -> FirstFit:
-    """The regressors are the templates, with their `expected` strengths, then each shell's scaled
-    quadrupole, and then each as it is. Without templates the result is the linear fit."""
-    templates, shapes = len(expected), sums.weight.sum()
-    place = np.arange(templates + 2 * shells)
-    is_template = place < templates
-    is_scaled = ~is_template & (place < templates + shells)
+def fit_coefficients(sums: StepSums, gains: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """[m]. The regressors are the templates, with their `expected` strengths, then each shell's
+    scaled quadrupole, and then each as it is. Without templates this is the linear fit."""
+    likelihood = sums.likelihood(gains)
+    count, templates = len(likelihood.moments), len(expected)
+    # Each regressor is given an equal part in the signal, whatever the catalog's density.
+    variance = 1 / (likelihood.gram.diagonal() + LEAST_MEAN_SQUARE * sums.weight.sum() / 2)
+    if templates:
+        leads = np.arange(count) < templates
+        usual = np.pad(expected, (0, count - templates))
+    else:
+        leads = np.arange(count) < count // 2
+        usual = np.sqrt(variance) * leads
+    parts = [np.outer(usual, usual), np.diag(variance * leads), np.diag(variance * ~leads)]
+    return fit_with_parts(likelihood, parts)
 
-    def fit(gains: np.ndarray, with_templates: bool) -> np.ndarray:
-        likelihood = sums.likelihood(gains)
-        # Each regressor is given an equal part in the signal, whatever the catalog's density.
-        variance = 1 / (likelihood.gram.diagonal() + LEAST_MEAN_SQUARE * shapes / 2)
-        if with_templates:
-            usual = np.pad(expected, (0, 2 * shells))
-            departures = [variance * is_template, variance * ~is_template]
-        else:
-            usual = np.sqrt(variance) * is_scaled
-            departures = [variance * is_scaled, variance * ~(is_template | is_scaled)]
-        return fit_with_parts(likelihood, [np.outer(usual, usual), *map(np.diag, departures)])
 
-    gains = sums.fit_gains(fit(np.ones(SHAPE_STEPS), templates > 0))
-    coefficients = fit(gains, templates > 0)
+def first_fit(sums: StepSums, expected: np.ndarray) -> FirstFit:
+    gains = sums.fit_gains(fit_coefficients(sums, np.ones(SHAPE_STEPS), expected))
+    coefficients = fit_coefficients(sums, gains, expected)
     gram, moments = sums.likelihood(gains)
     power = coefficients @ gram @ coefficients
     return FirstFit(
         coefficients=coefficients,
-        linear=fit(gains, with_templates=False)[templates:],
         gains=gains,
         constant=2 * sums.mean_direction - sums.mean_regressors @ coefficients,
-        rms_kappa=float(np.sqrt(2 * max(power, 0) / shapes)),
+        rms_kappa=float(np.sqrt(2 * max(power, 0) / sums.weight.sum())),
         held_out_share=float(np.clip(power / max(coefficients @ moments, 1e-30), 0, 1)),
     )

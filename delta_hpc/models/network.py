@@ -125,10 +125,18 @@ class Network(Model):
         hidden = channels.hidden
         return channels.gated(self.ops.dense([hidden], GATE_GAIN * gate, len(hidden)))
 
-    def gated_tides(self, channels: Channels, tides: Tensor) -> Tensor:
-        """[2, n], from the inner and outer parts [2, 2, n] of a linear fit. At first, their sum."""
+    def tidal_logits(self, channels: Channels) -> Tensor:
+        """[2, n]: for the inner and the outer shells."""
         gates = torch.addmm(self.tidal_gate[-1:].T, self.tidal_gate[:-1].T, channels.hidden.T)
-        return (tides * (2 * torch.sigmoid(TIDAL_GATE_GAIN * gates))).sum(dim=1)
+        return TIDAL_GATE_GAIN * gates
+
+    def tidal_gates(self, channels: Channels) -> Tensor:
+        """[2, n], from 0 to 2. With weights of 0 they are 1."""
+        return 2 * torch.sigmoid(self.tidal_logits(channels))
+
+    def gated_tides(self, channels: Channels, tides: Tensor) -> Tensor:
+        """[2, n], from the inner and outer parts [2, 2, n] of a linear fit."""
+        return (tides * self.tidal_gates(channels)).sum(dim=1)
 
     def optimiser(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return Shampoo(parameters, RATE, WEIGHT_DECAY)

@@ -16,7 +16,7 @@ from delta_hpc.constants import training_only
 FOLDER = Path(__file__).with_name("weights")
 WIDTH = 16
 # New weights change these, which makes stored models stale.
-CHECKSUMS = training_only({"rings": "7a1d36f1", "spheres": "3ecc6ef3"})
+CHECKSUMS = training_only({"rings": "b925b940", "spheres": "79ffa502"})
 # Each template's usual strength: centrals align several times as strongly as satellites, heavy
 # ones most, and satellites mostly near the centre. A catalog with enough signal overrules this.
 STRENGTHS = training_only(
@@ -67,6 +67,8 @@ def adopt(network: nn.Module, rings: bool) -> Tensor:
     gates = own["gate"].new_zeros(len(narrow_gates), *own["gate"].shape)
     for small, large in zip(narrow_gates, gates):
         _place(small, large)
+    narrow = shipped.pop("tidal_gate")
+    own["tidal_gate"][:WIDTH], own["tidal_gate"][-1] = narrow[:-1], narrow[-1]
     for name, small in shipped.items():
         _place(small, own[name])
     return gates

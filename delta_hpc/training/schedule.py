@@ -113,11 +113,14 @@ class Schedule:
             self.batches = max(1, batches)
             self.grown_at = self.step
 
-    def advance(self, validation_loss: float | None) -> None:
-        """After an update. The loss, if there is one, is that of the weights before it."""
+    def advance(self, validation_loss: float | None, least_gain: float = 0) -> None:
+        """After an update. The loss, if there is one, is that of the weights before it.
+
+        It counts as an improvement only if it is lower by `least_gain` too.
+        """
         if validation_loss is not None:
             lowest = self.lowest_loss
-            if lowest is None or validation_loss < lowest - MIN_GAIN * abs(lowest):
+            if lowest is None or validation_loss < lowest - max(MIN_GAIN * abs(lowest), least_gain):
                 self.lowest_loss = validation_loss
                 self.improved_at = self.step
         stalled = self.step - max(self.improved_at, self.grown_at)

@@ -44,6 +44,7 @@ class Trainer:
         self._first_batches = recipe.first_batches(len(self.batches.training))
         self.schedule = Schedule(recipe, self._first_batches)
         self.chosen = Chosen()
+        self._least_gain = self.model.least_gain / max(self.batches.validation_weight, 1)
         self._arrange_batches()
 
     def _arrange_batches(self) -> None:
@@ -58,8 +59,7 @@ class Trainer:
         """Keep the average weights if they validate best so far. Returns their loss."""
         loss = sums.validation_loss / self.batches.validation_weight
         error = sums.validation_variance**0.5 / self.batches.validation_weight
-        least_gain = self.model.least_gain / self.batches.validation_weight
-        required_gain = 0 if self.chosen.step else max(EVIDENCE_SIGMA * error, least_gain)
+        required_gain = 0 if self.chosen.step else max(EVIDENCE_SIGMA * error, self._least_gain)
         if self.chosen.loss is None or loss < self.chosen.loss - required_gain:
             self.chosen = Chosen(self.schedule.step, loss)
             self.weights.best.copy_(self.weights.average)
@@ -88,7 +88,8 @@ class Trainer:
                 self.weights.restart_optimiser()
             self.weights.update(gradient, step)
             # Without shapes to validate on the loss counts as 0: nothing shows that steps help.
-            schedule.advance((validation_loss or 0.0) if validate else None)
+            # A third of the gain that replaces the start is promising enough to go on.
+            schedule.advance((validation_loss or 0.0) if validate else None, self._least_gain / 3)
             self._arrange_batches()
         else:
             schedule.finished = True
