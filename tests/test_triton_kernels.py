@@ -108,6 +108,7 @@ def test_triton_kernels_compile_for_a100_and_h100_without_spills_or_32_bit_offse
         "second_layer_backward",
         "senders_backward",
         "shell_kernel",
+        "grid_kernel",
     }
     assert {(b["kernel"], b["sm"]) for b in builds} == {
         (kernel, sm) for kernel in kernels for sm in (80, 90)

@@ -21,9 +21,11 @@ from delta_hpc.graph.neighbourhood import Neighbourhood
 from delta_hpc.graph.scene import Scene
 from delta_hpc.graph.selection import wide_quadrupoles
 from delta_hpc.graph.tiles import cut_tile
+from delta_hpc.graph.wide import grid_sums
 from delta_hpc.models.architecture import Architecture
 from delta_hpc.models.kinds import kinds
 from delta_hpc.ops import cuda, triton_shells
+from delta_hpc.ops.pair_grid import PairGrid
 from delta_hpc.training.backend import choose_ops
 
 POINTERS = {
@@ -32,6 +34,7 @@ POINTERS = {
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
+NUMBERS = {int: "i32", float: "fp32"}
 
 
 def launches(widths):
@@ -39,7 +42,7 @@ def launches(widths):
     found = {}
 
     def record(kernel, grid, *arguments, **constants):
-        types = [POINTERS[a.dtype] if isinstance(a, torch.Tensor) else "i32" for a in arguments]
+        types = [POINTERS[a.dtype] if torch.is_tensor(a) else NUMBERS[type(a)] for a in arguments]
         found[kernel.__name__, str(constants)] = kernel, types, constants
 
     cuda.launch, space, rows = record, Space(sky=False), np.arange(40)
@@ -51,6 +54,8 @@ def launches(widths):
         wide = wide_quadrupoles(
             position, catalog, Neighbourhood(16, None, True, rings), None, kernel
         )
+        grid = PairGrid(np.geomspace(0.6, 60, 11), 60.0, sky=False, spheres=rings)
+        grid_sums(position, catalog, grid, partial(triton_shells.grid_sums, "cpu"))
     for kind, defaults in kinds().items():
         graph = in_memory(space, neighbours=np.zeros((40, defaults.k), np.int32), wide=wide)
         for width, properties in [(w, p) for w in widths for p in ([], [1, 1])]:
@@ -77,7 +82,7 @@ def build(kernel, types, constants, sm):
     used = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
     return {
         "kernel": kernel.__name__,
-        "constants": " ".join(f"{name}={int(value)}" for name, value in constants.items()),
+        "constants": " ".join(f"{name}={value:g}" for name, value in constants.items()),
         "sm": sm,
         "registers": used["REG"],
         "spill_bytes": used["STACK"] + used["LOCAL"],

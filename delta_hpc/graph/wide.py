@@ -1,4 +1,7 @@
-"""Sums over the tracers in shells around some targets: finding the pairs, a cell at a time."""
+"""Sums over the tracers around some targets: finding the pairs, a cell at a time.
+
+The graph sums them in soft shells, and the correlation functions in the sharp cells of a grid.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,6 +18,7 @@ from delta_hpc.geometry.space import Space
 from delta_hpc.graph.nearby import gather
 from delta_hpc.graph.shells import KNOTS, SHELLS, rings, spheres
 from delta_hpc.ops import numba_shells
+from delta_hpc.ops.pair_grid import PairGrid, plain_grid_sums
 from delta_hpc.ops.shell_table import Shells, plain_shell_sums
 
 CELLS_TO_REACH = 2
@@ -24,6 +28,8 @@ MOST_PER_CELL = scientific(8192)
 
 # (*CellPairs, Shells) -> [n, 3, shells]
 ShellKernel = Callable[..., np.ndarray]
+# (*CellPairs, PairGrid) -> [n, 3, cells]
+GridKernel = Callable[..., np.ndarray]
 
 
 @njit(cache=True, nogil=True)
@@ -70,9 +76,16 @@ class CellPairs(NamedTuple):
 
 
 def cell_pairs(
-    position: np.ndarray, tracers: Columns, reach: float, weighted: bool = False
+    position: np.ndarray,
+    tracers: Columns,
+    reach: float,
+    weighted: bool = False,
+    exact: bool = False,
 ) -> Iterator[tuple[np.ndarray, CellPairs]]:
-    """The order of targets at [n, 3] `position`, and batches of pairs within `reach` Mpc/h."""
+    """The order of targets at [n, 3] `position`, and batches of pairs within `reach` Mpc/h.
+
+    With `exact`, the tracers of a crowded cell are not joined into clumps.
+    """
     cell_size = reach / CELLS_TO_REACH
     low, high = bounding_box(position) + reach * np.array([[-1], [1]])
     corner = np.floor(low / cell_size).astype(np.int64) - 1
@@ -94,7 +107,8 @@ def cell_pairs(
         points[:, :3] = nearby.image.take(tracer_order, axis=0)
         if weighted and Column.TRACER_WEIGHT in tracers:
             points[:, 3] = tracers.take(Column.TRACER_WEIGHT, nearby.rows)[tracer_order]
-        points, tracer_cells = _clumped(points, tracer_cells)
+        if not exact:
+            points, tracer_cells = _clumped(points, tracer_cells)
         spans = _spans(cells[starts[:-1]], tracer_cells, nz, ny * nz)
         yield order, CellPairs(targets, axes, starts, points, spans)
 
@@ -117,6 +131,39 @@ def shell_sums(
     return out
 
 
+def grid_sums(
+    position: np.ndarray,
+    tracers: Columns,
+    grid: PairGrid,
+    kernel: GridKernel = numba_shells.grid_sums,
+) -> np.ndarray:
+    """[n, 3, cells]: `shell_sums` for the cells of a grid, weighted, and of every single pair."""
+    out = np.zeros((len(position), WIDE_TERMS, grid.cells), np.float32)
+    if out.size:
+        for order, pairs in cell_pairs(position, tracers, grid.reach, weighted=True, exact=True):
+            out[order] += kernel(*pairs, grid)
+    return out
+
+
+def _small_patch() -> tuple[Columns, np.ndarray, np.ndarray, np.ndarray]:
+    """A catalog to try a kernel on, its positions and weights, and each galaxy's offsets."""
+    rng = np.random.default_rng(0)
+    position = 2000 + 60 * rng.random((200, 3)) ** 2
+    weight = rng.random(len(position), np.float32)
+    catalog = in_memory(Space(sky=True), position=position, tracer_weight=weight)
+    axes = catalog.space.axes(position)
+    offsets = np.array([(position - place) @ own.T for place, own in zip(position, axes)])
+    return catalog, position, weight, offsets
+
+
+def _check(found: np.ndarray, expected: list[np.ndarray], device: str, stage: str) -> None:
+    if not np.allclose(found, expected, rtol=1e-3, atol=1e-3):
+        raise DeltaError(
+            f"The shell sums on {device} differ from the plain ones, so that kernel is not "
+            f"used. Run the {stage} stage with compute.device=cpu, and report `delta-hpc doctor`."
+        )
+
+
 def shell_kernel(device: str) -> ShellKernel:
     """The device's kernel. A GPU's must first agree with the plain sums on a small patch of sky."""
     if device == "cpu":
@@ -124,20 +171,24 @@ def shell_kernel(device: str) -> ShellKernel:
     from delta_hpc.ops import triton_shells
 
     kernel = partial(triton_shells.shell_sums, device)
-    rng = np.random.default_rng(0)
-    position = 2000 + 60 * rng.random((200, 3)) ** 2
-    weight = rng.random(len(position), np.float32)
-    catalog = in_memory(Space(sky=True), position=position, tracer_weight=weight)
-    axes = catalog.space.axes(position)
+    catalog, position, weight, offsets = _small_patch()
     for shells in spheres(KNOTS[-1]), rings(KNOTS[-1], np.linspace(10, 40, SHELLS), peak=2):
-        expected = [
-            plain_shell_sums((position - place) @ own.T, weight, shells)
-            for place, own in zip(position, axes)
-        ]
-        found = shell_sums(position, catalog, shells, True, kernel)
-        if not np.allclose(found, expected, rtol=1e-3, atol=1e-3):
-            raise DeltaError(
-                f"The shell sums on {device} differ from the plain ones, so that kernel is not "
-                "used. Run the graph stage with compute.device=cpu, and report `delta-hpc doctor`."
-            )
+        expected = [plain_shell_sums(own, weight, shells) for own in offsets]
+        _check(shell_sums(position, catalog, shells, True, kernel), expected, device, "graph")
+    return kernel
+
+
+def grid_kernel(device: str) -> GridKernel:
+    """`shell_kernel`, for the cells of a grid."""
+    if device == "cpu":
+        return numba_shells.grid_sums
+    from delta_hpc.ops import triton_shells
+
+    kernel = partial(triton_shells.grid_sums, device)
+    catalog, position, weight, offsets = _small_patch()
+    # No pair of the patch lies within rounding of one of these edges.
+    grid = PairGrid(np.array([2.0, 7.0, 19.0]), pi_max=23.0, sky=True)
+    distances = np.linalg.norm(position, axis=1)
+    expected = [plain_grid_sums(own, weight, far, grid) for own, far in zip(offsets, distances)]
+    _check(grid_sums(position, catalog, grid, kernel), expected, device, "measure")
     return kernel

@@ -14,6 +14,7 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
+RECORD = 4  # the numbers that `add_record` adds at once
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # Rows of a matrix product held in registers. Narrower registers need two or four for each row.
 BLOCK_ROWS = 8 if "+avx512f" in _FEATURES else 4
@@ -149,6 +150,76 @@ def smallest(_: Any, value: Any) -> Any:
         return builder.call(reduce, [vector], fastmath=("nnan",))
 
     return types.float32(_lanes), _emit(build)
+
+
+@intrinsic
+def add_if_at_least(_: Any, value: Any, step: Any, x: Any, edge: Any) -> Any:
+    """`value` + `step` where x >= edge, else `value`."""
+    return _lanes(_lanes, _lanes, _lanes, _lanes), _emit(
+        lambda b, v, step, x, edge: b.select(b.fcmp_ordered(">=", x, edge), b.fadd(v, step), v)
+    )
+
+
+@intrinsic
+def any_both_below(_: Any, x: Any, x_limit: Any, y: Any, y_limit: Any) -> Any:
+    """Whether some lane has both x and y below their limits."""
+
+    def build(builder: Any, x: Any, x_limit: Any, y: Any, y_limit: Any) -> Any:
+        below = builder.fcmp_ordered("<", x, x_limit), builder.fcmp_ordered("<", y, y_limit)
+        bits = builder.bitcast(builder.and_(*below), ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(_lanes, _lanes, _lanes, _lanes), _emit(build)
+
+
+@intrinsic
+def store_whole(_: Any, start: Any, at: Any, value: Any) -> Any:
+    """Store whole numbers into an array of int32."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        whole = builder.fptosi(args[2], ir.VectorType(ir.IntType(32), LANES))
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), whole.type.as_pointer())
+        builder.store(whole, address, align=4)
+        return context.get_dummy_value()
+
+    return types.none(start, types.intp, _lanes), build
+
+
+@intrinsic
+def store_records(_: Any, start: Any, at: Any, x: Any, y: Any, z: Any) -> Any:
+    """Store a record (x, y, z, 0) for each lane: RECORD times LANES numbers."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def shuffled(first: Any, second: Any, order: list[int]) -> Any:
+            mask = ir.VectorType(ir.IntType(32), len(order))(order)
+            return builder.shuffle_vector(first, second, mask)
+
+        both = list(range(2 * LANES))
+        halves = shuffled(args[2], args[3], both), shuffled(args[4], _ZERO, both)
+        order = [field * LANES + lane for lane in range(LANES) for field in range(RECORD)]
+        records = shuffled(*halves, order)
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), records.type.as_pointer())
+        builder.store(records, address, align=4)
+        return context.get_dummy_value()
+
+    return types.none(start, types.intp, _lanes, _lanes, _lanes), build
+
+
+@intrinsic
+def add_record(_: Any, sums: Any, to: Any, records: Any, at: Any) -> Any:
+    """sums[to : to + RECORD] += records[at : at + RECORD], as one operation."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        record = ir.VectorType(ir.FloatType(), RECORD)
+        places = [
+            builder.bitcast(builder.gep(start, [offset]), record.as_pointer())
+            for start, offset in (args[:2], args[2:])
+        ]
+        terms = (builder.load(place, align=4, typ=record) for place in places)
+        builder.store(builder.fadd(*terms), places[0], align=4)
+        return context.get_dummy_value()
+
+    return types.none(sums, types.intp, records, types.intp), build
 
 
 @intrinsic(prefer_literal=True)
