@@ -28,6 +28,7 @@ MAX_CLASSES = 32
 MAX_FOLDS = 32
 REQUIRED = "REQUIRED"  # what `init` writes where only the user can know the value
 MAX_TRACER_CATALOGS = 32
+MAX_RINGS = 40
 MAX_BINS = 256  # after they are crossed with each other and with the groups
 
 
@@ -475,6 +476,47 @@ class Predict(Section):
     """Another run's output folder: apply its models, and train nothing."""
 
 
+class Measure(Section):
+    rp_edges: (
+        Annotated[
+            list[Annotated[float, Field(ge=0.01, le=300)]],
+            Field(max_length=MAX_RINGS + 1),
+            AfterValidator(_increasing),
+        ]
+        | None
+    ) = None
+    """Edges of the bins in r_p, and in r for the multipole, in Mpc/h. Without it: ten bins from
+    0.6 to 60."""
+    pi_max: Annotated[float, Field(ge=0.01, le=300)] | None = None
+    """Pairs count up to this far along the line of sight, in Mpc/h. Without it: 60, or less in a
+    thin survey or a small box."""
+    fit_range: (
+        Annotated[list[float], Field(min_length=2, max_length=2), AfterValidator(_increasing)]
+        | None
+    ) = None
+    """The fit uses the bins that lie wholly within it, in Mpc/h. Without it: `[6, 60]`."""
+    regions: Annotated[int, Field(ge=10, le=1000)] | None = None
+    """Of the jackknife. Without it: from 40 to 200, by the size of the footprint."""
+    redshift: Annotated[float, Field(ge=0, le=6)] | None = None
+    """That of a box. It is never guessed: without it a box gets no fit."""
+    redshift_space: bool | None = None
+    """Whether velocities have moved the positions along the line of sight. On the sky they have,
+    unless this says otherwise. A box gives it together with `redshift`."""
+    pair_dispersion_km_s: Annotated[float, Field(ge=0, le=3000)] | None = None
+    """The rms of random velocities and redshift errors along the line of sight, between the two
+    galaxies of a pair. The model is smeared by it. Without it there is none, and the verdict says
+    what 400 would change."""
+    sigma8: Annotated[float, Field(ge=0.05, le=2)] | None = None
+    """Of the fit's power spectrum. Without this or the next three keys, the value is that of a
+    named `cosmology`, or else that of `desi`."""
+    n_s: Annotated[float, Field(ge=0.5, le=1.5)] | None = None
+    """Its spectral index."""
+    omega_b: Annotated[float, Field(ge=0.01, le=0.2)] | None = None
+    """Its density of baryons."""
+    h: Annotated[float, Field(ge=0.4, le=1)] | None = None
+    """Its H0 over 100 km/s/Mpc."""
+
+
 class Explain(Section):
     repeats: Annotated[int, Field(ge=2, le=100)] = 4
     """Trainings in the permutation test."""
@@ -517,7 +559,7 @@ class Slurm(Section):
     constraint: str | None = None
     """`sbatch --constraint`."""
     nodes: Count = 1
-    """Nodes for ingest, graph and train."""
+    """Nodes for ingest, graph, train and measure."""
     gpus_per_node: Annotated[int, Field(ge=0)] | None = None
     """GPUs on each node."""
     tasks_per_node: Count | None = None
@@ -607,6 +649,8 @@ class Config(Section):
     model: Model = Field(default_factory=Model)
     train: Train = Field(default_factory=Train)
     predict: Predict = Field(default_factory=Predict)
+    measure: Measure | None = None
+    """With this section, even an empty one, `run` also [measures](measure.md) w_g+ and A_IA."""
     explain: Explain = Field(default_factory=Explain)
     compute: Compute = Field(default_factory=Compute)
     slurm: Slurm = Field(default_factory=Slurm)
@@ -679,6 +723,15 @@ class Config(Section):
                     f"{key}.properties has {unknown[0]!r}, which is not among the catalog's. "
                     "Tracers can only give their own values of those"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _measure_suits_the_space(self) -> Self:
+        given = self.measure.given("redshift", "redshift_space") if self.measure else set()
+        if self.catalog.position.sky and "redshift" in given:
+            raise ValueError("measure.redshift is only for a box; on the sky the galaxies give it")
+        if not self.catalog.position.sky and len(given) == 1:
+            raise ValueError("in a box, give measure.redshift and measure.redshift_space together")
         return self
 
     @model_validator(mode="after")

@@ -209,9 +209,13 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
     values = _parse(text, str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} holds no keys. `delta-hpc init FILE` prints a config.")
+    if values.get("measure", {}) is None:  # as YAML gives a section without keys
+        values["measure"] = {}
     _anchor_paths(values, path.absolute().parent)
     return validate(Config, apply_overrides(values, overrides), str(path))
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    # In a file, `measure: null` is an empty section, which asks for the stage.
+    values = config.model_dump(mode="json", exclude=None if config.measure else {"measure"})
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

@@ -10,9 +10,10 @@ from typing import Any
 
 from delta_hpc.analysis.stored import EVALUATION_FORMAT, METRICS, REPORT
 from delta_hpc.config import Config
+from delta_hpc.measure.stored import FITS, MEASUREMENTS_FORMAT
 from delta_hpc.workflow.runner import bring_up_to_date
 from delta_hpc.workflow.stage import Request
-from delta_hpc.workflow.table import RUN
+from delta_hpc.workflow.table import RUN, STAGES
 
 
 def ingest(config: Config) -> None:
@@ -46,6 +47,12 @@ def predict(
     bring_up_to_date(config, "predict", Request(chosen, *part))
 
 
+def measure(config: Config) -> dict[str, Any]:
+    """Measure the correlation functions, and add them to the report. Returns `fits.json`."""
+    bring_up_to_date(config, "measure")
+    return MEASUREMENTS_FORMAT.read(config.output / STAGES["measure"].folder / FITS)
+
+
 def evaluate(config: Config) -> dict[str, Any]:
     """Score the predictions and run the null tests. Returns `metrics.json`."""
     bring_up_to_date(config, "evaluate")
@@ -64,6 +71,9 @@ def report(config: Config) -> Path:
 
 
 def run(config: Config) -> dict[str, Any]:
-    """Every stage, but for `explain`, that is missing or stale. Returns `metrics.json`."""
+    """Every stage that is missing or stale. Returns `metrics.json`.
+
+    It leaves out `explain`, and also `measure` unless the config has that section.
+    """
     bring_up_to_date(config, RUN)
     return EVALUATION_FORMAT.read(config.output / METRICS)

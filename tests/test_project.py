@@ -29,6 +29,7 @@ LAYERS = [
     {"config", "config_file"},
     {"ingest", "training"},
     {"predict"},
+    {"measure"},
     {"analysis", "mocks"},
     {"workflow"},
     {"pipeline", "commands"},

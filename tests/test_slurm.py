@@ -95,20 +95,21 @@ def test_what_sbatch_cannot_take_as_text_is_refused(name, slurm, box_settings, t
 def test_the_chain_on_two_nodes_gives_a_plain_runs_predictions(
     cluster, box_settings, finished, tmp_path
 ):
-    config = Config(
-        output=tmp_path / """it's a "$(touch x)" run""", **box_settings, slurm=TWO_NODES
-    )
+    output = tmp_path / """it's a "$(touch x)" run"""
+    config = Config(output=output, **box_settings, measure={}, slurm=TWO_NODES)
     path = saved(config, tmp_path)
-    assert cluster.delta("submit", path).stdout.count(" job ") == 5
+    assert cluster.delta("submit", path).stdout.count(" job ") == 6
     assert re.search(
         "earlier submission|Another run", cluster.delta("submit", path, status=2).stderr
     )
     cluster.drain()
     status = cluster.delta("status", path).stdout
-    assert status.count(" done ") == 6 and "2 ranks" in status and "2 COMPLETED" in status, (
+    assert status.count(" done ") == 7 and "2 ranks" in status and "2 COMPLETED" in status, (
         status + logs(config)
     )
     assert_same_predictions(config.output, finished.output, ROUNDING)
+    assert "pair counts on cpu, 2 ranks" in logs(config)
+    assert "figures/correlations.pdf" in (output / "report.html").read_text()
     assert "Nothing to submit" in cluster.delta("submit", path).stdout and not list(
         tmp_path.rglob("x")
     )

@@ -20,11 +20,13 @@ STYLE: Any = {
     "legend.frameon": False,
 }
 MOST_CURVES = 10
-_ZERO: Any = {"color": "0.7", "linewidth": 0.8, "zorder": 0}
-_POINTS: Any = {"fmt": "o", "markersize": 4}
+ZERO: Any = {"color": "0.7", "linewidth": 0.8, "zorder": 0}
+POINTS: Any = {"fmt": "o", "markersize": 4}
 
 
-def _figure(panels: int = 1, width_in: float = 5.0, height_in: float = 3.3) -> tuple[Figure, Any]:
+def new_figure(
+    panels: int = 1, width_in: float = 5.0, height_in: float = 3.3
+) -> tuple[Figure, Any]:
     figure = Figure((width_in * panels, height_in), layout="constrained")
     return figure, figure.subplots(1, panels, squeeze=False)[0]
 
@@ -38,7 +40,7 @@ def _plain_numbers(axis: Any) -> None:
     )
 
 
-def _log_x(axes: Any) -> None:
+def log_x(axes: Any) -> None:
     axes.set_xscale("log")
     _plain_numbers(axes.xaxis)
 
@@ -54,7 +56,7 @@ def _map_axes(axes: Any, sky: bool, first: bool) -> None:
 
 
 def coverage(data: Data) -> Figure:
-    figure, (axes,) = _figure(1, 7.0, 4.0)
+    figure, (axes,) = new_figure(1, 7.0, 4.0)
     (x, y), folds = np.array(data["places"]).T, np.array(data["folds"])
     if data["sky"] and np.ptp((x + 180) % 360) < np.ptp(x) - 1:  # keep a field across RA 0 whole
         x = (x + 180) % 360 - 180
@@ -89,7 +91,7 @@ def coverage(data: Data) -> Figure:
 
 
 def separations(match: Data) -> Figure:
-    figure, (axes,) = _figure()
+    figure, (axes,) = new_figure()
     counts = match["separation_histogram"]
     edges = np.linspace(0, match["radius_arcsec"], len(counts) + 1)
     axes.stairs(counts, edges, fill=True, label="matches")
@@ -101,7 +103,7 @@ def separations(match: Data) -> Figure:
 
 
 def losses(history: list[Data], fits: list[Fit]) -> Figure:
-    figure, (axes,) = _figure(1, 7.0)
+    figure, (axes,) = new_figure(1, 7.0)
     for fold, fit in enumerate(fits):
         steps = [r for r in history if r["fold"] == fold and r["phase"] == "likelihood"]
         for key, style in (
@@ -119,7 +121,7 @@ def losses(history: list[Data], fits: list[Fit]) -> Figure:
 
 
 def alignment_map(data: Data, sky: bool) -> Figure:
-    figure, panels = _figure(len(data["angles_rad"]), 3.5, 3.5)
+    figure, panels = new_figure(len(data["angles_rad"]), 3.5, 3.5)
     offsets = np.array(data["offsets"])
     half = _half_width(offsets)
     for axes, (title, angles) in zip(panels, data["angles_rad"].items()):
@@ -147,20 +149,20 @@ def alignment_map(data: Data, sky: bool) -> Figure:
 def trends(data: Data) -> Figure:
     labels = {"redshift": "redshift", "density": "local density (h³/Mpc³)"}
     names = [name for name in labels if name in data]
-    figure, panels = _figure(len(names))
+    figure, panels = new_figure(len(names))
     for axes, name in zip(panels, names):
-        axes.errorbar(data[name]["mean"], data[name]["improvement"], data[name]["error"], **_POINTS)
-        axes.axhline(0, **_ZERO)
+        axes.errorbar(data[name]["mean"], data[name]["improvement"], data[name]["error"], **POINTS)
+        axes.axhline(0, **ZERO)
         axes.set(xlabel=labels[name], ylabel="noisy improvement (%)")
         if name == "density":
-            _log_x(axes)
+            log_x(axes)
     return figure
 
 
 def calibration(kappa: Data, confidence: list[list[float]]) -> Figure:
-    figure, (left, right) = _figure(2)
-    left.errorbar(kappa["predicted_cos"], kappa["observed_cos"], kappa["cos_error"], **_POINTS)
-    left.axline((0, 0), slope=1, **_ZERO)
+    figure, (left, right) = new_figure(2)
+    left.errorbar(kappa["predicted_cos"], kappa["observed_cos"], kappa["cos_error"], **POINTS)
+    left.axline((0, 0), slope=1, **ZERO)
     left.set(xlabel="predicted mean cos 2(φ − μ)", ylabel="observed")  # noqa: RUF001
     count, total = np.array(confidence).T
     centres = (np.arange(len(count)) + 0.5) * 90 / len(count)
@@ -170,24 +172,24 @@ def calibration(kappa: Data, confidence: list[list[float]]) -> Figure:
 
 
 def lensing_response(metrics: Data) -> Figure:
-    figure, (axes,) = _figure(1, 7.0)
+    figure, (axes,) = new_figure(1, 7.0)
     bins = [each for each in metrics["bins"] if each["lensing_response"]]
     for each in bins if len(bins) <= MOST_CURVES else []:
         response = each["lensing_response"]
         axes.plot(response["ell"], response["value"], linewidth=1, label=each["name"][:50])
     response = metrics["lensing_response"]
     axes.errorbar(
-        response["ell"], response["value"], response["error"], color="k", label="all", **_POINTS
+        response["ell"], response["value"], response["error"], color="k", label="all", **POINTS
     )
-    axes.axhline(0, **_ZERO)
+    axes.axhline(0, **ZERO)
     axes.set(xlabel="multipole ℓ", ylabel="R: share of the shear in e_ia")  # noqa: RUF001
-    _log_x(axes)
+    log_x(axes)
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
     return figure
 
 
 def permutation(results: list[Data]) -> Figure:
-    figure, (axes,) = _figure(1, 6.0, 1.2 + 0.35 * len(results))
+    figure, (axes,) = new_figure(1, 6.0, 1.2 + 0.35 * len(results))
     for place, result in enumerate(results):
         axes.plot(result["lost"], [place + 0.2] * len(result["lost"]), ".", color="0.6")
         axes.errorbar(
@@ -195,16 +197,16 @@ def permutation(results: list[Data]) -> Figure:
             place,
             xerr=result["error"],
             color="C3" if result["informative"] else "C0",
-            **_POINTS,
+            **POINTS,
         )
-    axes.axvline(0, **_ZERO)
+    axes.axvline(0, **ZERO)
     axes.set_yticks(range(len(results)), [result["property"][:40] for result in results])
     axes.set(xlabel="noisy improvement lost by shuffling (points)", ylim=(len(results) - 0.4, -0.6))
     return figure
 
 
 def latent_space(data: Data) -> Figure:
-    figure, (axes,) = _figure(1, 6.0, 4.2)
+    figure, (axes,) = new_figure(1, 6.0, 4.2)
     norm = LogNorm(*np.percentile(data["density"], [1, 99]) * [0.99, 1.01])
     points = axes.scatter(
         *np.array(data["places"]).T, 5, data["density"], norm=norm, linewidths=0, rasterized=True
@@ -215,7 +217,7 @@ def latent_space(data: Data) -> Figure:
 
 
 def cluster(data: Data, sky: bool) -> Figure:
-    figure, panels = _figure(2, 4.5, 3.6)
+    figure, panels = new_figure(2, 4.5, 3.6)
     offsets = np.array(data["cluster_offsets"])
     half = _half_width(offsets)
     for number, (axes, values) in enumerate(zip(panels, np.array(data["cluster_places"]).T), 1):
@@ -226,11 +228,9 @@ def cluster(data: Data, sky: bool) -> Figure:
 
 
 def shapley(data: Data) -> Figure:
-    figure, (axes,) = _figure()
-    axes.errorbar(
-        np.maximum(data["separation_mpc_h"], 1e-3), data["mean"], data["error"], **_POINTS
-    )
-    axes.axhline(0, **_ZERO)
+    figure, (axes,) = new_figure()
+    axes.errorbar(np.maximum(data["separation_mpc_h"], 1e-3), data["mean"], data["error"], **POINTS)
+    axes.axhline(0, **ZERO)
     axes.set(xlabel="separation (Mpc/h)", ylabel="mean Shapley value (share of κ)")
-    _log_x(axes)
+    log_x(axes)
     return figure

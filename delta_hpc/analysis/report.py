@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from delta_hpc.analysis import figures, verdict
+from delta_hpc.analysis import figures, measure_figures, measure_verdict, verdict
 from delta_hpc.analysis.statistics import TYPICAL_SHEAR
 from delta_hpc.analysis.stored import (
     DETAILS,
@@ -24,9 +25,10 @@ from delta_hpc.config_file import dump_config
 from delta_hpc.constants import scientific
 from delta_hpc.files import read_json, write_text
 from delta_hpc.ingest import summary
+from delta_hpc.measure.stored import Fits
 from delta_hpc.models.trained import TrainedModels
 
-REPORT_REVISION = scientific(2)
+REPORT_REVISION = scientific(3)
 DOTS_PER_INCH = 130
 MOST_CONFIG_CHARACTERS = 50_000
 
@@ -63,14 +65,19 @@ def write_report(
     evaluation: Path,
     explanation: Path | None,
     folder: Path,
+    measurements: Path | None = None,
 ) -> None:
     """Write the page and its figures into `folder`. `ingested` is the ingest stage's summary."""
     metrics = EVALUATION_FORMAT.read(evaluation / METRICS)
     details = read_json(evaluation / DETAILS)
     explained = EXPLANATION_FORMAT.read(explanation / EXPLANATION) if explanation else {}
+    drawn, fits = _figures(ingested, models, metrics, details, explained), None
+    if measurements:
+        fits = Fits.read(measurements)
+        drawn = chain(drawn, measure_figures.figures(measurements, fits))
     images = {}
     with matplotlib.rc_context(figures.STYLE):
-        for name, figure in _figures(ingested, models, metrics, details, explained):
+        for name, figure in drawn:
             figure.savefig(folder / f"{name}.png", dpi=DOTS_PER_INCH)
             figure.set_layout_engine("none")  # it is laid out now
             figure.savefig(folder / f"{name}.pdf", dpi=2 * DOTS_PER_INCH)
@@ -85,6 +92,8 @@ def write_report(
     page = environment.get_template("report.html.jinja").render(
         name=config.output.name,
         verdict=verdict,
+        measure_verdict=measure_verdict,
+        fits=fits,
         summary=summary,
         ingested=ingested,
         metrics=metrics,

@@ -53,7 +53,11 @@ def demo(
     from delta_hpc.mocks.write import write_mock
 
     say(f"making DESI-like and Euclid-like files in {folder}")
-    _do(RUN, _load(write_mock(Survey(), folder), []))
+    sections = {
+        "bins": {"redshift": [0.05, 0.2, 0.3, 0.4]},
+        "measure": {"fit_range": [15, 60]},  # the mock's tides are smooth on smaller scales
+    }
+    _do(RUN, _load(write_mock(Survey(), folder, sections), []))
 
 
 @app.command()

@@ -43,13 +43,14 @@ def _devices() -> str:
 
 
 def _kernels(device: str) -> str:
-    from delta_hpc.graph.wide import shell_kernel
+    from delta_hpc.graph.wide import grid_kernel, shell_kernel
     from delta_hpc.models.architecture import Architecture
     from delta_hpc.models.kinds import kinds
     from delta_hpc.training.backend import check_kernels, choose_ops
 
     ops = choose_ops(device)
     shell_kernel(device)
+    grid_kernel(device)
     error = max(
         check_kernels(ops, device, Architecture(kind, 16), defaults.k)
         for kind, defaults in kinds().items()

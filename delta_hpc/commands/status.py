@@ -44,7 +44,7 @@ def _notes(run: Run, stage: Stage, state: State, catalog_is_current: bool) -> li
     if state.name == "started":
         return [stage.progress(run.partial(stage.name))]
     kept = _kept_copy(run, stage) if stage.precious and catalog_is_current else ""
-    return [kept, "optional" if stage.optional else ""]
+    return [kept, "" if stage.is_part_of_run(run.config) else "optional"]
 
 
 def _job_note(job: str, states: list[str]) -> str:

@@ -1,9 +1,10 @@
 """What a command prints at its end."""
 
-from delta_hpc.analysis import verdict
+from delta_hpc.analysis import measure_verdict, verdict
 from delta_hpc.analysis.stored import EVALUATION_FORMAT, METRICS
 from delta_hpc.config import Config
 from delta_hpc.ingest.summary import data_lines, data_warnings
+from delta_hpc.measure.stored import Fits
 from delta_hpc.workflow.layout import no_commits
 from delta_hpc.workflow.run import Run
 from delta_hpc.workflow.stage import Placement, Stage
@@ -22,14 +23,14 @@ def _outdated(run: Run, brought_up_to_date: list[Stage]) -> list[str]:
     states = run.states(verify=False) if others else {}
     stale = [stage for stage in others if not states[stage.name].done and not stage.is_cache]
     lines = []
-    required = [stage for stage in stale if not stage.optional]
+    required = [stage for stage in stale if stage.is_part_of_run(run.config)]
     if names := [name for stage in required for name in stage.exports or [f"{stage.folder}/"]]:
         lines.append(
             f"Still from earlier settings or inputs: {', '.join(names)}. "
             "`delta-hpc run` replaces them."
         )
     for stage in stale:
-        if stage.optional:
+        if stage not in required:
             lines.append(
                 f"{stage.folder}/ is out of date, and a new report leaves it out. "
                 f"`delta-hpc {stage.name}` replaces it."
@@ -45,17 +46,23 @@ def summarise(config: Config, command: str) -> str:
         outdated = _outdated(run, stages)
     lines = data_lines(ingested)
     warnings = data_warnings(ingested)
-    results = []
+    headlines, results = [], []
     places = {command: run.folder(command)} if command in STAGES else {}
     if STAGES["evaluate"] in stages:
         metrics = EVALUATION_FORMAT.read(run.root / METRICS)
-        lines.append(verdict.headline(metrics))
+        headlines = [verdict.headline(metrics)]
         warnings += verdict.warnings(metrics)
         results = verdict.result_lines(metrics)
         places = {"predictions": run.folder("predict")}
         for stage in stages:
             places |= {name.partition(".")[0]: run.root / name for name in stage.exports}
-    lines += [f"Warning: {warning}" for warning in warnings] + results
+    if STAGES["measure"] in stages:
+        fits = Fits.read(run.folder("measure"))
+        headlines = [*filter(None, [measure_verdict.headline(fits)]), *headlines]
+        warnings += measure_verdict.warnings(fits)
+        results = measure_verdict.result_lines(fits) + results
+        places["measurements"] = run.folder("measure")
+    lines += headlines + [f"Warning: {warning}" for warning in warnings] + results
     lines += outdated
     paths = [f"{name:12} {path}" for name, path in places.items() if path.exists()]
     return "\n".join(["", *lines, "", *paths])

@@ -13,7 +13,8 @@ HUBBLE_DISTANCE = scientific(2997.92458)  # Mpc/h
 _LOG_GRID = np.linspace(0, np.log1p(MAX_REDSHIFT), 8193)
 
 
-def _model(cosmology: str | float) -> Any:
+def background(cosmology: str | float) -> Any:
+    """astropy's model, for a name or a flat model's Omega_m."""
     from astropy.cosmology import FlatLambdaCDM, realizations
 
     if not isinstance(cosmology, str):
@@ -34,7 +35,7 @@ def _model(cosmology: str | float) -> Any:
 def distance_table(cosmology: str | float) -> np.ndarray:
     """Distances on a fixed grid in log(1 + z), for a name or a flat model's Omega_m."""
     middle = (_LOG_GRID[1:] + _LOG_GRID[:-1]) / 2
-    steps = np.exp(middle) * _model(cosmology).inv_efunc(np.expm1(middle)) * _LOG_GRID[1]
+    steps = np.exp(middle) * background(cosmology).inv_efunc(np.expm1(middle)) * _LOG_GRID[1]
     return HUBBLE_DISTANCE * np.concatenate([[0], np.cumsum(steps)])
 
 

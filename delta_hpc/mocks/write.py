@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -12,7 +13,9 @@ from delta_hpc.mocks.settings import Box, Survey
 from delta_hpc.mocks.survey import write_survey
 
 
-def write_mock(mock: Box | Survey, folder: Path) -> Path:
+def write_mock(
+    mock: Box | Survey, folder: Path, more_sections: dict[str, Any] | None = None
+) -> Path:
     """Returns the config's path. A folder that already holds this very mock is left as it is."""
     config = folder / "config.yaml"
     heading = f"# delta-hpc mock: {mock.model_dump_json()}\n"
@@ -30,6 +33,7 @@ def write_mock(mock: Box | Survey, folder: Path) -> Path:
             made.rename(folder / made.name)
     finally:
         shutil.rmtree(scratch)
+    sections |= more_sections or {}
     text = yaml.safe_dump({"output": "run", **sections}, sort_keys=False, default_flow_style=None)
     config.write_text(heading + text)
     return config

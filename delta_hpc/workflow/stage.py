@@ -91,7 +91,8 @@ class Stage:
     catalog but no later result."""
     applies: Callable[["Config"], bool] = lambda config: True
     optional: bool = False
-    """Only its own command does it."""
+    """Only its own command does it, unless the config has its `section`."""
+    section: str | None = None
     precious: bool = False
     """Only `run` and its own command do it. Replaced results are kept, and found again."""
     is_cache: bool = False
@@ -102,3 +103,7 @@ class Stage:
     disk: Callable[[Size], Disk] = lambda size: Disk(0, 0)
     progress: Callable[[Path], str] = lambda folder: ""
     """How far the work in an unfinished folder has come."""
+
+    def is_part_of_run(self, config: "Config") -> bool:
+        asked_for = self.section is not None and getattr(config, self.section) is not None
+        return asked_for or not self.optional

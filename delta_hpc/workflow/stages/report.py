@@ -7,19 +7,22 @@ from typing import TYPE_CHECKING
 from delta_hpc.analysis.stored import REPORT
 from delta_hpc.constants import constants_of
 from delta_hpc.hashing import digest
-from delta_hpc.workflow.stage import Disk, Stage, Summary, Values
+from delta_hpc.workflow.stage import Disk, Size, Stage, Summary, Values
 from delta_hpc.workflow.stages import ingest
 
 if TYPE_CHECKING:
     from delta_hpc.workflow.job import Job
     from delta_hpc.workflow.run import Run
 
+OPTIONAL = "measure", "explain"
 FIGURES = 7
+FIGURES_OF_MEASURE = 3
 FIGURE_BYTES = 200_000  # as PNG and PDF, and inside both copies of the page
 
 
-def _explained(run: Run) -> bool:
-    return run.record("explain") is not None and run.state("explain").done
+def _current(run: Run) -> list[str]:
+    """The optional stages whose results are up to date."""
+    return [name for name in OPTIONAL if run.record(name) is not None and run.state(name).done]
 
 
 def settings(run: Run) -> Values:
@@ -29,27 +32,32 @@ def settings(run: Run) -> Values:
 
 def inputs(run: Run) -> Values:
     counts = {key: value for key, value in run.result("ingest").summary.items() if key != "seconds"}
-    return {
-        "the summary of ingest": digest(counts)[:16],
-        **run.result_input("train"),
-        **run.result_input("evaluate"),
-        **(run.result_input("explain") if _explained(run) else {}),
-    }
+    found = {"the summary of ingest": digest(counts)[:16]}
+    for name in "train", "evaluate", *_current(run):
+        found |= run.result_input(name)
+    return found
 
 
 def work(job: Job) -> Summary:
     from delta_hpc.analysis.report import write_report
 
     run = job.run
+    optional = {name: run.folder(name) for name in _current(run)}
     write_report(
         run.config,
         run.result("ingest").summary,
         run.trained(),
         run.folder("evaluate"),
-        run.folder("explain") if _explained(run) else None,
+        optional.get("explain"),
         job.folder,
+        optional.get("measure"),
     )
     return {}
+
+
+def disk(size: Size) -> Disk:
+    figures = FIGURES + (FIGURES_OF_MEASURE if size.config.measure else 0)
+    return Disk(figures * FIGURE_BYTES, files=2 * figures + 2)
 
 
 STAGE = Stage(
@@ -58,10 +66,12 @@ STAGE = Stage(
     folder="figures",
     work=work,
     needs=("ingest", "train", "evaluate"),
-    uses=("explain",),
+    uses=OPTIONAL,
     settings=settings,
     inputs=inputs,
-    constants=lambda run: constants_of("analysis/report.py", "analysis/verdict.py"),
+    constants=lambda run: constants_of(
+        "analysis/report.py", "analysis/verdict.py", "analysis/measure_verdict.py"
+    ),
     exports=(REPORT,),
-    disk=lambda size: Disk(FIGURES * FIGURE_BYTES, files=2 * FIGURES + 2),
+    disk=disk,
 )

@@ -1,0 +1,95 @@
+"""The fit in words, for the end of a run and the top of the report."""
+
+from typing import Any
+
+from delta_hpc.constants import scientific
+from delta_hpc.measure.stored import ALL, TYPICAL_DISPERSION_KM_S, Fits, Statistic
+
+UNLIKELY = scientific(0.001)  # a chi-squared with a smaller chance gets a warning
+# A stand-in that leaves less than this share of w_g+ gets one too: the rest is restored on the
+# assumption that the alignments are the same at every distance.
+LITTLE_LEFT = scientific(0.5)
+CLUSTERED_SIGMA = scientific(2.0)
+
+
+def with_error(fit: dict[str, Any], key: str) -> str:
+    return "" if fit[key] is None else f"{fit[key]:.2f} ± {fit[f'{key}_error']:.2f}"
+
+
+def chi2_text(goodness: dict[str, Any] | None) -> str:
+    if not goodness or goodness["chi2"] is None:
+        return ""
+    return f"{goodness['chi2']:.1f} for {goodness['dof']}"
+
+
+def _is_unlikely(goodness: dict[str, Any] | None) -> bool:
+    return bool(goodness and goodness["p_value"] is not None and goodness["p_value"] < UNLIKELY)
+
+
+def _listed(names: list[str]) -> str:
+    return "; ".join([name[:120] for name in names[:4]] + (["..."] if names[4:] else []))
+
+
+def headline(fits: Fits) -> str | None:
+    fit = fits.bins[ALL]
+    if fit["a_ia"] is None:
+        return None
+    return f"A_IA = {with_error(fit, 'a_ia')} at redshift {fit['redshift']:.2f}."
+
+
+def warnings(fits: Fits) -> list[str]:
+    found, fit = [], fits.bins[ALL]
+    goodness = fit["goodness"] or {}
+    tests = fit, goodness.get(Statistic.W_GG), goodness.get(Statistic.XI_22)
+    if poor := next(filter(_is_unlikely, tests), None):
+        found.append(
+            f"The model does not fit (chi-squared {chi2_text(poor)} degrees of freedom), so the "
+            "bias and A_IA may be off by more than their errors. Start measure.fit_range at a "
+            "larger separation, and check measure.pair_dispersion_km_s and the cosmology."
+        )
+    elif poorly := [name for name, each in fits.bins.items() if _is_unlikely(each)]:
+        found.append(f"The model of A_IA does not fit in {len(poorly)} bin(s): {_listed(poorly)}.")
+    fitted = {name: each for name, each in fits.bins.items() if each["bias"] is not None}
+    if flat := [name for name, each in fitted.items() if each["w_gg_sigma"] < CLUSTERED_SIGMA]:
+        found.append(
+            f"w_gg is not clearly above 0 where it is fitted ({_listed(flat)}), so do not trust "
+            "that bias or A_IA. Is the survey deeper in some places than in others? Then give "
+            "randoms that are too, or cut it to an even part."
+        )
+    if _is_unlikely(cross := goodness.get(Statistic.W_CROSS)):
+        found.append(
+            f"w_gx is not 0 (chi-squared {chi2_text(cross)} degrees of freedom). Alignments "
+            "cannot cause that: check shape.frame, and look for errors in the shapes."
+        )
+    left = fit["stand_in_leaves"]
+    if left is not None and left < LITTLE_LEFT:
+        found.append(
+            f"The stand-in for randoms leaves {max(left, 0):.0%} of w_g+ and w_gg, which is too "
+            "little to restore them well. Give catalog.randoms, or lower measure.pi_max."
+        )
+    if fits.about["stand_ins"] > 1:
+        found.append(
+            "Several catalogs lack randoms. Unless they lie at the same redshifts, their stand-ins "
+            "remove more of w_g+ and w_gg than is restored. Give them randoms."
+        )
+    return found
+
+
+def result_lines(fits: Fits) -> list[str]:
+    fit, lines = fits.bins[ALL], []
+    if fit["a_ia"] is None:
+        lines.append(f"There is no A_IA, because {fit['why_no_a_ia']}.")
+    if fit["bias"] is not None:
+        low, high = fits.about["fit_range"]
+        also = f", and w_g+ alone gives A_IA = {with_error(fit, 'a_ia_w_g+')}"
+        lines.append(
+            f"From {low:g} to {high:g} Mpc/h, the galaxies' bias is {with_error(fit, 'bias')}"
+            f"{'' if fit['a_ia_w_g+'] is None else also}."
+        )
+    if fit["a_ia_with_velocities"] is not None:
+        lines.append(
+            f"The model has no random velocities. With {TYPICAL_DISPERSION_KM_S} km/s in each "
+            f"pair, A_IA would be {fit['a_ia_with_velocities']:.2f}: give your sample's value "
+            "as measure.pair_dispersion_km_s."
+        )
+    return lines

@@ -1,0 +1,1 @@
+"""Correlation functions, their covariance, and the amplitude of the alignments."""
