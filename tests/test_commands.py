@@ -68,7 +68,7 @@ def test_from_survey_files_to_predictions_with_init(call, tmp_path):
         and "The slope of e on e_ia" in summary
         and "Warning" not in summary
     )
-    assert call("status", config, "train.steps=10")[1].count(" done ") == 6
+    assert call("status", config, "train.steps=10")[1].count(" done ") == 7
 
 
 @needs_shared

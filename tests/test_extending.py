@@ -19,7 +19,7 @@ def extended(tmp_path_factory):
         (folder / text.splitlines()[0].removeprefix("# ")).write_text(text)
     table = folder / "delta_hpc/workflow/table.py"
     text = table.read_text().replace("report.STAGE,", "report.STAGE, surest.STAGE,")
-    table.write_text(text.replace("stages import ", "stages import surest, "))
+    table.write_text(text.replace("TABLE = [", "from .stages import surest\n\nTABLE = ["))
     environment = os.environ | {"PYTHONPATH": str(folder)}
     return lambda *arguments: command(*arguments, cwd=folder, env=environment).stdout
 

@@ -108,11 +108,16 @@ def assert_agrees(found, expected, sigma=0.01):
     assert (abs(found["value"] - expected) <= sigma * found["error"]).all(), (found, expected)
 
 
+def predicted_shapes(config):
+    """North-east, in the order of `peers.points_of`."""
+    table = predictions(config.output)
+    order = table["row"].argsort()
+    return (-table["e1_ia"] + 1j * table["e2_ia"])[order][table["has_shape"][order]]
+
+
 def test_each_kind_of_shape_agrees_with_treecorr(sky):
     shapes, galaxies, randoms, _ = peers.points_of(sky)
-    table = predictions(sky.output)
-    order = table["row"].argsort()
-    e_ia = (-table["e1_ia"] + 1j * table["e2_ia"])[order][table["has_shape"][order]]
+    e_ia = predicted_shapes(sky)
     expected = {}
     for name, e in ("observed", shapes.e), ("predicted", e_ia):
         expected[name] = peers.treecorr_shapes(
@@ -194,6 +199,22 @@ def test_what_a_stand_in_removes_is_restored(sky):
         # Over twelve seeds these ratios have a mean of 0.99, and a scatter of up to 0.08.
         assert found["value"][1] / expected["value"][1] == pytest.approx(1, abs=0.24)
         assert (abs(found["value"] - expected["value"]) < 3 * found["error"]).all()
+
+
+def test_tracers_are_neighbours_but_not_shapes_however_the_work_is_cut(sky, monkeypatch):
+    monkeypatch.setattr(counting, "TASK_ROWS", 900)
+    values = sky.model_dump()
+    keys = "files", "id", "position", "weight", "randoms"
+    tracers = {key: values["catalog"][key] for key in keys} | {"where": "w > 1.3"}
+    values["catalog"]["where"] = "w <= 1.3"
+    more = {"tracers": [tracers], "predict": {"model": sky.output}}
+    config = Config(**values | more | {"output": sky.output.with_name("tracers")})
+    pipeline.measure(config)
+    shapes, galaxies, randoms, _ = peers.points_of(config)
+    assert len(shapes.e) < 0.65 * len(galaxies.weight)
+    shapes = shapes._replace(e=predicted_shapes(config))
+    plus, _ = peers.treecorr_shapes(shapes, galaxies, randoms, EDGES, PI_MAX)
+    assert_agrees(ours(config, "w_g+", "predicted"), plus)
 
 
 def test_distortions_are_turned_into_shears(sky, again):
