@@ -3,7 +3,7 @@
 With S the shapes, D the galaxies, R the randoms and P the probes, in each cell:
 
     xi_g+ = (S+ D - S+ R) / S R
-    xi_gg = (D D - D R - P D + P R) / P R        or, without probes, (D D - D R) / D R
+    xi_gg = (D D - D R - P D + P R) / P R        or, without true randoms, (D D - D R) / D R
 """
 
 from dataclasses import dataclass
@@ -71,11 +71,14 @@ def _clustering(
     slab_weight = np.divide(shapes, in_slabs, out=np.zeros(len(shapes)), where=in_slabs > 0)
     expected, excess = np.tensordot(slab_weight, counts.galaxy_pairs, 1).swapaxes(0, 1)
     if samples.probes:
-        expected, of_probes = np.tensordot(slab_weight, counts.probe_pairs, 1).swapaxes(0, 1)
-        if samples.randoms is None:
-            # A periodic box has no excess around an average place, so the probes' total is noise.
-            # Each region's part still takes its mean density out of the jackknife.
-            of_probes -= expected * of_probes.sum(axis=0) / expected.sum(axis=0)
+        around, of_probes = np.tensordot(slab_weight, counts.probe_pairs, 1).swapaxes(0, 1)
+        if samples.selection in ("randoms", "even"):
+            expected = around
+        else:
+            # A periodic box has no excess around an average place, and nor has a survey against
+            # its stand-in. So the probes' total is left out. Each region's part still serves the
+            # jackknife, which would otherwise count differences of density that cancel overall.
+            of_probes -= around * of_probes.sum(axis=0) / np.maximum(around.sum(axis=0), 1e-300)
         excess = excess - of_probes
     projector = _projector(grid, slab_weight @ counts.galaxy_totals.sum(axis=1), expected)
     xi = _ratio(excess, expected)

@@ -58,8 +58,7 @@ class StoredPredictions:
 class Samples:
     catalog: Columns  # all of its rows are the galaxies, the g of w_g+
     randoms: Columns | None  # a periodic box needs none: its cells' volumes serve
-    # More randoms, which take the galaxies' place as the first point of a pair. A stand-in is too
-    # clustered for that.
+    # More randoms, which take the galaxies' place as the first point of a pair.
     probes: Columns | None
     predicted: Callable[[np.ndarray], np.ndarray] | None = None
 
@@ -75,8 +74,6 @@ class Samples:
             spare_randoms = EvenRandoms(catalog, EVEN_PROBES * catalog.rows, seed=0)
             if not catalog.space.period:
                 randoms = EvenRandoms(catalog, EVEN_RANDOMS * catalog.rows, seed=1)
-        elif randoms.attributes.stand_in_share:
-            spare_randoms = None
         return cls(catalog, randoms, spare_randoms, predicted)
 
     @property
