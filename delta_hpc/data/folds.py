@@ -20,7 +20,7 @@ REGIONS_PER_FOLD = TENTHS * REGIONS_PER_TENTH
 NO_FOLD = -1
 
 
-def _bisect(centres: np.ndarray, weight: np.ndarray, count: int) -> np.ndarray:
+def bisect(centres: np.ndarray, weight: np.ndarray, count: int) -> np.ndarray:
     """Labels below `count`, by repeated cuts across the longest extent."""
     labels = np.zeros(len(weight), np.int64)
     weighted = weight > 0
@@ -34,8 +34,8 @@ def _bisect(centres: np.ndarray, weight: np.ndarray, count: int) -> np.ndarray:
     taken = np.abs(weight[order][places].cumsum() - weight.sum() * first / count).argmin() + 1
     taken = min(max(taken, first), max(1, len(places) - (count - first)))
     before, after = np.split(order, [places[taken - 1] + 1])
-    labels[before] = _bisect(centres[before], weight[before], first)
-    labels[after] = first + _bisect(centres[after], weight[after], count - first)
+    labels[before] = bisect(centres[before], weight[before], first)
+    labels[after] = first + bisect(centres[after], weight[after], count - first)
     return labels
 
 
@@ -63,7 +63,7 @@ class FoldMap:
         regions = np.zeros(len(cells), np.int64)
         for count in folds, TENTHS, REGIONS_PER_TENTH:
             for members in [regions == region for region in np.unique(regions)]:
-                labels = _bisect(centres[members], weight[members], count)
+                labels = bisect(centres[members], weight[members], count)
                 regions[members] = count * regions[members] + labels
         return cls(grid, cells, regions, folds)
 
@@ -95,7 +95,7 @@ class FoldMap:
 def check_trainable(catalog: Columns, folds: int) -> None:
     """Refuse a catalog in which some fold would have no shape."""
     census = catalog.census
-    # `_bisect` gives each fold a cell with shapes, as long as there are enough of them.
+    # `bisect` gives each fold a cell with shapes, as long as there are enough of them.
     lines_of_sight = len(np.unique(census.cell[census.shapes > 0]))
     if lines_of_sight < folds:
         raise InputError(
