@@ -180,6 +180,23 @@ def test_the_permutation_test_finds_the_satellite_flag_and_not_the_control(expla
         pipeline.explain(unknown)
 
 
+def test_the_permutation_test_finds_a_type_that_only_says_how_strongly_galaxies_align(tmp_path):
+    box, rng = make_box(Box(side=220, scenario="high")), np.random.default_rng(0)
+    kind = rng.choice(["early", "late", "irregular"], len(box["id"]))
+    e = (box["e1"] + 1j * box["e2"]) * np.exp(
+        2j * np.pi * rng.random(len(kind)) * (kind != "early")
+    )
+    box |= {"e1": e.real, "e2": e.imag, "type": kind}
+    config, _ = box_run(tmp_path, box, 220, None, {"properties": ["type"]}, train={"steps": 1})
+    run = Run(config)
+    setup = Setup(run.scene(), choose_ops("cpu"), Budget(10**5), World())
+    results = permutation_test(setup, run.trained(), run.method.recipe, Explain(repeats=5))
+    assert {each["property"]: each["informative"] for each in results} == {
+        "type": True,
+        "noise (control)": False,
+    }
+
+
 def test_the_permutation_test_chooses_its_patches_by_their_shapes(tmp_path):
     box = make_box(Box(side=300, scenario="full"))
     # Shapes in a few strips only, so that the first cells of every region have none.

@@ -127,12 +127,37 @@ def test_models_of_other_sky_pay_nothing_for_their_training(box, tmp_path):
     assert in_place["detection_sigma"] == pytest.approx(in_place["signal_to_noise"] / 2**0.5)
     _, elsewhere = box_run(tmp_path / "c", other | {"x": other["x"] + 1000}, **applied)
     assert elsewhere["detection_sigma"] > 0.85 * elsewhere["signal_to_noise"] > 10
+    # With a third of the box in the trained sky, noise there must not reach the untouched test.
+    shifted = other | {"x": other["x"] + 95}
+    partly = [
+        box_run(
+            tmp_path / name,
+            shifted | {"e1": np.where(shifted["x"] < 130, e1, other["e1"])},
+            **applied,
+        )[1]
+        for name, e1 in (("d", other["e1"]), ("e", -other["e1"]))
+    ]
+    assert partly[1]["signal_to_noise"] < 0.9 * partly[0]["signal_to_noise"]
+    assert partly[1]["detection_sigma"] == pytest.approx(partly[0]["detection_sigma"], rel=0.03)
+
+
+def test_the_null_tests_see_the_template_that_detects(tmp_path):
+    box = make_box(Box(side=200, scenario="high"))
+    e = (box["e1"] + 1j * box["e2"]) * np.exp(0.8j)
+    config, metrics = box_run(
+        tmp_path, box | {"e1": e.real, "e2": e.imag}, 200, train={"steps": 1, "folds": 2}
+    )
+    oracle = Oracle(config)
+    assert metrics["detection_sigma"] > metrics["signal_to_noise"] / 2**0.5
+    expected = oracle.signal_to_noise("fixed", oracle.direction / 1j)
+    assert metrics["b_mode_sigma"] == pytest.approx(expected, rel=0.01) and expected > 5
 
 
 @pytest.mark.parametrize(
     ("kept", "gain", "words"),
     [
-        ("linear fit", 3.0, "the model is only that fit"),
+        ("linear fit", 0.1, "the model is only that fit"),
+        ("linear fit", 3.0, "is better than that fit"),
         ("templates", 0.5, "no better than that fit"),
         ("trained", 3.0, "is better than that fit"),
         ("trained", -3.0, "is worse than that fit"),
@@ -145,4 +170,4 @@ def test_the_verdict_says_what_the_model_adds(kept, gain, words, tailed):
         "gain_over_linear_sigma": gain,
     }
     lines = findings.model_lines(tailed.metrics | numbers | {"kept": kept})
-    assert words in lines[1]
+    assert words in " ".join(lines)

@@ -169,11 +169,14 @@ def test_the_start_learns_which_type_aligns(tmp_path):
 
 
 def test_no_shape_touches_the_fixed_template_nor_the_prediction_of_its_own_fold(box, tmp_path):
-    before = predictions(box_run(tmp_path / "a", box, 140, **START_ONLY)[0].output)
+    settings = {"catalog": {"properties": ["is_satellite"]}, "train": {"steps": 20, "folds": 2}}
+    config, metrics = box_run(tmp_path / "a", box, 140, **settings)
+    before = predictions(config.output)
+    assert metrics["kept"] == "trained"
     own = before["fold"] == 0
     e = np.where(own, 1j * box["e2"] ** 3 + 0.01, box["e1"] + 1j * box["e2"])
     changed = box | {"e1": e.real, "e2": e.imag}
-    after = predictions(box_run(tmp_path / "b", changed, 140, **START_ONLY)[0].output)
+    after = predictions(box_run(tmp_path / "b", changed, 140, **settings)[0].output)
     np.testing.assert_array_equal(after["e1_fixed"], before["e1_fixed"])
     for name in "kappa", "e1_ia", "e1_linear":
         np.testing.assert_array_equal(after[name][own], before[name][own])

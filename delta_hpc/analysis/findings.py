@@ -5,11 +5,7 @@ from typing import Any
 from delta_hpc.constants import scientific
 
 BETTER_SIGMA = scientific(2.0)
-_UNTRAINED = {
-    "linear fit": "Training found nothing to add, so the model is only that fit.",
-    "templates": "Training found nothing to add to the start: the model is a fit of the templates "
-    "that ship with it.",
-}
+_STARTS = {"linear fit": "that fit", "templates": "a fit of the templates that ship with it"}
 
 
 def model_lines(metrics: dict[str, Any]) -> list[str]:
@@ -20,15 +16,20 @@ def model_lines(metrics: dict[str, Any]) -> list[str]:
         return [f"{line}."]
     lines = [f"{line}, and that of a linear fit {metrics['linear_signal_to_noise']:.1f}."]
     sigma = metrics["gain_over_linear_sigma"]
-    if sigma is not None and metrics["kept"] != "linear fit":
-        gain = f"{metrics['gain_over_linear']:+.1f} ± {metrics['gain_over_linear_error']:.1f}"
-        if abs(sigma) < BETTER_SIGMA:
-            lines.append(f"The model is no better than that fit, within the error ({gain}).")
-        else:
-            better = "better" if sigma > 0 else "worse"
-            lines.append(f"On the same galaxies the model is {better} than that fit ({gain}).")
-    if metrics["kept"] in _UNTRAINED:
-        lines.append(_UNTRAINED[metrics["kept"]])
+    if sigma is not None:
+        judged = "no better than"
+        if abs(sigma) >= BETTER_SIGMA:
+            judged = "better than" if sigma > 0 else "worse than"
+        lines.append(
+            f"The model is {judged} that fit: on the same galaxies, its signal over shape noise "
+            f"differs by {metrics['gain_over_linear']:+.1f} ± "
+            f"{metrics['gain_over_linear_error']:.1f}."
+        )
+    if start := _STARTS.get(metrics["kept"]):
+        lines.append(
+            f"Training found nothing to add, so the model is only {start}, scaled for each "
+            "galaxy by its surroundings and properties."
+        )
     return lines
 
 

@@ -47,8 +47,12 @@ class _Offered(Columns):
         self.graph = galaxies.graph
         self.with_density = with_density
         added = [DENSITY, CONTROL] if with_density else [CONTROL]
-        self.names = catalog.attributes.properties + added
-        self.shuffled: int | None = None
+        # A property of text has an input for each class, such as `TYPE = EXP`. They move together.
+        self.columns = np.array(
+            [name.partition(" = ")[0] for name in catalog.attributes.properties + added]
+        )
+        self.names: list[str] = list(dict.fromkeys(self.columns.tolist()))
+        self.shuffled: str | None = None
         self.seed = 0
         self.pool = self._properties(np.arange(0, catalog.rows, -(-catalog.rows // POOL_ROWS)))
 
@@ -73,7 +77,7 @@ class _Offered(Columns):
         values = self._properties(rows)
         if self.shuffled is not None:
             donors = scramble(rows, self.seed, 2) % len(self.pool)
-            values[:, self.shuffled] = self.pool[donors, self.shuffled]
+            values = np.where(self.columns == self.shuffled, self.pool[donors], values)
         return values
 
     def widened(self, architecture: Architecture) -> Architecture:
@@ -122,8 +126,8 @@ def _held_out_losses(trainer: Trainer, catalog: _Offered, test: Subset) -> np.nd
             return model.loss(model(inputs), tile.shapes) * tile.shapes.weight
 
         shuffled = []
-        for column in range(len(catalog.names)):
-            catalog.shuffled = column
+        for name in catalog.names:
+            catalog.shuffled = name
             shuffled.append(loss(batches.feed.inputs(tile.rows.cpu().numpy())))
         catalog.shuffled = None
         lost = (torch.stack(shuffled) - loss(tile.inputs)).double() * PER_SHAPES / len(test)
@@ -164,9 +168,10 @@ def permutation_test(
             results.append(_held_out_losses(trainer, catalog, test))
             advance()
     lost, variance = np.stack(results, axis=2)  # [properties, repeats] each
-    # Repeats that test on the same fold share its shape noise.
+    # Repeats that test on the same fold share its shape noise. Their scatter is no part of the
+    # error: it grows with the signal, and would hide a property that helps more in one fold.
     noise = MUTUAL_TRAINING**2 * variance.mean(axis=1) / min(settings.repeats, folds)
-    errors = np.sqrt(np.maximum(lost.var(axis=1, ddof=1) / settings.repeats, noise))
+    errors = np.sqrt(noise)
     return [
         {
             "property": name,

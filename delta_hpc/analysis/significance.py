@@ -50,6 +50,16 @@ def detection_sigma(observed: Observed) -> float:
     return best_of([untouched, learnt], [UNTOUCHED_SHARE, 1 - UNTOUCHED_SHARE])
 
 
+def b_mode_sigma(observed: Observed) -> float:
+    """Of the template that detects the alignments better, turned by 45 degrees."""
+    templates = observed.templates
+    if templates.untouched is not None and templates.untouched_b_mode is not None:
+        untouched = signal_to_noise(observed.directions, templates.untouched)
+        if untouched > learnt_sigma(observed.scores, templates.ia):
+            return signal_to_noise(observed.directions, templates.untouched_b_mode)
+    return signal_to_noise(observed.scores, templates.b_mode)
+
+
 def gain_over_linear(scores: ShapeSums, templates: Templates) -> tuple[float, float] | None:
     """By how much the model's signal over shape noise exceeds the linear fit's, and the error.
 

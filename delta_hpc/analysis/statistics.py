@@ -165,15 +165,31 @@ def _against_linear(observed: Observed) -> Entries:
     return entries
 
 
+def _with_selection(radial: Radial) -> Entries:
+    """Of e_ia or of the untouched template, whichever follows the selection more."""
+    found = [
+        {
+            "selection_sigma": jackknife.sigma(
+                *jackknife.with_floor(each.product, radial.shapes.weight, each.product_squared)
+            ),
+            "selection_correlation": float(
+                each.product.sum() / np.sqrt(radial.selection_power.sum() * each.power.sum())
+            ),
+        }
+        for each in (radial.selection_ia, radial.selection_untouched)
+        if each is not None and each.product_squared.any()
+    ]
+    return max(found, key=lambda entries: abs(entries["selection_correlation"]), default={})
+
+
 def _significance(observed: Observed, about: About, lensing: Entries | None) -> Entries:
     """The detection, the null tests and the trends."""
-    shapes, templates, radial = observed.shapes, observed.templates, observed.radial
-    scores = observed.scores
+    shapes, scores, templates = observed.shapes, observed.scores, observed.templates
 
     def fixed_sigma(template: Products) -> float:
         return jackknife.sigma(*jackknife.correlation(scores, template))
 
-    slope = slope_error = lensing_sigma = selection_sigma = selection_correlation = None
+    slope = slope_error = lensing_sigma = None
     if observed.with_e.power.any():
         slope, slope_error = jackknife.slope(shapes, observed.with_e)
     shape_response = _shape_response(shapes, about.kind)
@@ -182,11 +198,6 @@ def _significance(observed: Observed, about: About, lensing: Entries | None) -> 
         expected = np.mean(lensing["value"]) * in_score * 2 * TYPICAL_SHEAR**2
         _, error = jackknife.correlation(scores, templates.ia)
         lensing_sigma = jackknife.sigma(float(expected), error)
-    if radial.selection_squared.any():
-        with_selection = radial.selection, radial.shapes.weight, radial.selection_squared
-        selection_sigma = jackknife.sigma(*jackknife.with_floor(*with_selection))
-        powers = radial.selection_power.sum() * radial.predicted_power.sum()
-        selection_correlation = float(radial.selection.sum() / powers**0.5)
     unrelated = templates.unrelated
     mean_e = np.array([shapes.e1.sum(), shapes.e2.sum()]) / shapes.weight.sum()
     return {
@@ -195,9 +206,8 @@ def _significance(observed: Observed, about: About, lensing: Entries | None) -> 
         "slope": slope,
         "slope_error": slope_error,
         **_against_linear(observed),
-        "b_mode_sigma": fixed_sigma(templates.b_mode),
-        "selection_sigma": selection_sigma,
-        "selection_correlation": selection_correlation,
+        "b_mode_sigma": significance.b_mode_sigma(observed),
+        **_with_selection(observed.radial),
         "blending_sigma": fixed_sigma(unrelated) if unrelated and unrelated.power.any() else None,
         "lensing_only_sigma": lensing_sigma,
         "shape_response": shape_response,

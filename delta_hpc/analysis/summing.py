@@ -201,12 +201,15 @@ class Summer:
         if predicted.e_linear is not None:
             ours, theirs = ((p * score).sum(axis=0) for p in (predicted.e_ia, predicted.e_linear))
             both = weight**2 * ours * theirs
-        untouched = self._untouched(predicted)
-        # g was learnt from the other folds, so this test goes without it.
-        plain = e / np.hypot(*e)
+        untouched = untouched_b_mode = None
+        if (template := self._untouched(predicted)) is not None:
+            plain = e / np.hypot(*e)  # g was learnt from the other folds, so it is left out
+            untouched = counter.products(template, weight, plain)
+            untouched_b_mode = counter.products(template[::-1] * [[-1], [1]], weight, plain)
         return sums.Templates(
             ia=products(predicted.e_ia),
-            untouched=None if untouched is None else counter.products(untouched, weight, plain),
+            untouched=untouched,
+            untouched_b_mode=untouched_b_mode,
             b_mode=products([-ia2, ia1]),
             radial_e1=products([radial1, zero]),
             radial_e2=products([zero, radial2]),
@@ -227,13 +230,20 @@ class Summer:
         toward = np.concatenate(directions).T
         with_tracers = weight * (toward * e_ia).sum(axis=0)
         selection = np.concatenate(selections).T
-        with_selection = weight * (selection * e_ia).sum(axis=0)
-        powers = (weight * (each**2).sum(axis=0) for each in (selection, e_ia))
         counter = self._counter(rows)
+
+        def with_selection(template: np.ndarray) -> sums.WithSelection:
+            product = weight * (selection * template).sum(axis=0)
+            power = weight * (template**2).sum(axis=0)
+            return sums.WithSelection(*counter.by_region(product, product**2, power))
+
+        untouched = self._untouched(predicted)
         return sums.Radial(
             counter.shapes(weight, e),
             counter.products(toward, weight, e),
-            *counter.by_region(with_tracers, with_selection, with_selection**2, *powers),
+            *counter.by_region(with_tracers, weight * (selection**2).sum(axis=0)),
+            selection_ia=with_selection(e_ia),
+            selection_untouched=None if untouched is None else with_selection(untouched[:, sample]),
         )
 
     def _observed(self, predicted: Predictions, unrelated: np.ndarray | None) -> sums.Observed:

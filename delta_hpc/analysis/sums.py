@@ -59,6 +59,7 @@ class Templates(NamedTuple):
     ia: Products
     untouched: Products | None  # one that none of these shapes has trained; with g = 1
     b_mode: Products  # the prediction turned by 45 degrees
+    untouched_b_mode: Products | None
     radial_e1: Products  # toward the neighbours, in one component
     radial_e2: Products
     linear: Products | None
@@ -91,6 +92,14 @@ class Confidence(NamedTuple):
     root_kappa: np.ndarray
 
 
+class WithSelection(NamedTuple):
+    """[bins, regions], for some template p: of w S.p, (w S.p)² and w |p|²."""
+
+    product: np.ndarray
+    product_squared: np.ndarray
+    power: np.ndarray
+
+
 class Radial(NamedTuple):
     """[bins, regions], over a sample of the shapes. T points toward the tracers at 5 to 20 Mpc/h,
     and S toward randoms that no prediction has seen."""
@@ -98,10 +107,9 @@ class Radial(NamedTuple):
     shapes: ShapeSums
     observed: Products  # with T as the template
     predicted: np.ndarray  # of w T.e_ia
-    selection: np.ndarray  # of w S.e_ia
-    selection_squared: np.ndarray
     selection_power: np.ndarray  # of w |S|²
-    predicted_power: np.ndarray  # of w |e_ia|²
+    selection_ia: WithSelection
+    selection_untouched: WithSelection | None
 
 
 class Observed(NamedTuple):

@@ -11,6 +11,7 @@ NULL_SIGMA = scientific(4.0)
 # The slope is not 1 if it is off by so many errors, and by so much.
 SLOPE_SIGMA = scientific(3.0)
 SLOPE_TOLERANCE = scientific(0.1)
+LARGEST_SLOPE_ERROR = scientific(10.0)  # beyond it the slope is not worth a line
 # A stand-in also holds the real clustering, which a good prediction follows by about 0.02.
 STAND_IN_CORRELATION = scientific(0.05)
 _SELECTIONS = {
@@ -129,7 +130,7 @@ def result_lines(metrics: dict[str, Any]) -> list[str]:
     for name, target in ("noisy", "observed"), ("pure", "true"):
         if text := score_text(metrics, name):
             lines.append(f"Improvement over a random guess, against the {target} angles: {text}.")
-    if metrics["slope"] is not None:
+    if metrics["slope"] is not None and metrics["slope_error"] < LARGEST_SLOPE_ERROR:
         refitted = ", after a refit to these shapes" if metrics["amplitudes_refitted"] else ""
         lines.append(
             f"The slope of e on e_ia is {metrics['slope']:.2f} ± {metrics['slope_error']:.2f}"

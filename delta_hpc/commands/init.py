@@ -269,7 +269,7 @@ def propose_config(paths: Sequence[str], surveys: Sequence[str] = ()) -> str:
         lines.append(
             "# If they are a sample's above, and have distances, give them as its randoms."
         )
-    lines += ["cosmology: desi", "train: {folds: 2, seed: 0}"]
+    lines += ["cosmology: desi", "train: {folds: auto, seed: 0}"]
     lines.append("measure: {}  # w_g+, w_gg and A_IA; remove this line to skip them")
     if catalog and catalog.is_box:
         lines.append("# A box gets A_IA only with  measure: {redshift: Z, redshift_space: false}")

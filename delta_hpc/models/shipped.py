@@ -17,18 +17,19 @@ FOLDER = Path(__file__).with_name("weights")
 WIDTH = 16
 # New weights change these, which makes stored models stale.
 CHECKSUMS = training_only({"rings": "b925b940", "spheres": "79ffa502"})
-# Each template's usual strength: centrals align several times as strongly as satellites, heavy
-# ones most, and satellites mostly near the centre. A catalog with enough signal overrules this.
+# Each template's usual strength. In the paper's mocks centrals follow their halos, and satellites
+# point at the centre about a fifth as strongly. Those of clusters, and the inner ones, count twice,
+# since surveys find that they align most. A catalog with enough signal overrules this.
 STRENGTHS = training_only(
     {
         "central along its halo": 1.0,
         "central of a cluster along its halo": 1.0,
         "central along the tide": 0.0,
         "central of a cluster along the tide": 0.0,
-        "central toward other halos": 0.2,
-        "central of a cluster toward other halos": 0.2,
-        "satellite toward the centre": 0.1,
-        "inner satellite toward the centre": 0.5,
+        "central toward other halos": 0.0,
+        "central of a cluster toward other halos": 0.0,
+        "satellite toward the centre": 0.2,
+        "inner satellite toward the centre": 0.2,
         "satellite along its halo": 0.0,
         "satellite toward other halos": 0.0,
     }
