@@ -507,8 +507,8 @@ class Measure(Section):
     unless this says otherwise. A box gives it together with `redshift`."""
     pair_dispersion_km_s: Annotated[float, Field(ge=0, le=3000)] | None = None
     """The rms of random velocities and redshift errors along the line of sight, between the two
-    galaxies of a pair. The model is smeared by it. Without it there is none, and the verdict says
-    what 400 would change."""
+    galaxies of a pair. The model is smeared by it. Without it, it is
+    [fitted](measure.md#random-velocities) in each bin."""
     sigma8: Annotated[float, Field(ge=0.05, le=2)] | None = None
     """Of the fit's power spectrum. Without this or the next three keys, the value is that of a
     named `cosmology`, or else that of `desi`."""

@@ -282,7 +282,7 @@ def test_the_verdict_leads_with_the_amplitude_and_the_report_draws_it(sky):
     drawn = {path.stem for path in sky.output.glob("figures/*.pdf")}
     assert drawn > {"correlations", "amplitude_by_bin", "amplitude_by_redshift"}
     assert "redshift_distribution.pdf" in page and "<b>" not in page and "&lt;b&gt;red" in page
-    assert 1.03 < fit["a_ia_with_velocities"] / fit["a_ia"] < 2 and "400 km/s" in page
+    assert f"random velocities of {fit['pair_dispersion_km_s']:.0f} ± " in page
     # Clusters of one size are nothing like the matter.
     assert "The model does not fit" in measure_verdict.warnings(fits_of(sky))[0]
 

@@ -9,9 +9,10 @@ from scipy.special import j1, jv
 from delta_hpc import Config, InputError
 from delta_hpc.geometry.cells import Cells
 from delta_hpc.geometry.space import Space
+from delta_hpc.measure.dispersion import fit_dispersion
 from delta_hpc.measure.fit import Points, fit_amplitude, fit_bias
 from delta_hpc.measure.power import Matter, Parameters
-from delta_hpc.measure.projection import Projector
+from delta_hpc.measure.projection import Projector, middle_mu
 from delta_hpc.measure.regions import Regions
 from delta_hpc.measure.stored import Statistic
 from delta_hpc.measure.theory import WAVENUMBERS, Model, nla_model
@@ -90,6 +91,47 @@ def test_a_gaussian_fields_amplitude_and_bias_come_back(view):
         assert abs(fit[key] - true) < 3 * fit[f"{key}_error"] and fit[f"{key}_error"] < true / 5
     # The noise of the bias cancels in this product, which pins the model's constants.
     assert fit["a_ia"] * fit["bias"] == pytest.approx(5 * field.bias, rel=0.1)
+
+
+@pytest.fixture(scope="module")
+def smeared():
+    """One Gaussian field, measured with random velocities of so many km/s in each pair."""
+    field, scales = (
+        gaussian_field.Field(shape_noise=0, density=6e-3),
+        {"rp_edges": [6, 9.5, 15, 24]},
+    )
+    return lambda km_s, **settings: (
+        bench_amplitude.result_of(field, 0, "box", km_s, pi_max=40, **scales, **settings).fit
+    )
+
+
+def test_random_velocities_are_fitted_and_leave_the_amplitude_as_it_was(smeared):
+    still, moving = smeared(0), smeared(600)
+    # A model without them loses a fifth of it.
+    assert moving["a_ia"] * moving["bias"] == pytest.approx(still["a_ia"] * still["bias"], rel=0.08)
+    for fit, true in (still, 0), (moving, 600):
+        assert abs(fit["pair_dispersion_km_s"] - true) < 3 * fit["pair_dispersion_km_s_error"]
+    given = smeared(600, pair_dispersion_km_s=0)
+    assert given["pair_dispersion_km_s"] == 0 and given["pair_dispersion_km_s_error"] is None
+    assert given["a_ia"] < 0.87 * moving["a_ia"]
+
+
+@pytest.mark.parametrize(("true", "refused"), [(500, False), (3000, True)])
+def test_the_dispersions_error_holds_and_one_beyond_the_model_is_noticed(true, refused):
+    rng, regions, grid = np.random.default_rng(0), 50, PairGrid(np.array([6, 9.5, 15]), 40, True)
+
+    def model(km_s):
+        return np.outer([1, 0.5], 1 + ((km_s / 1000) ** 2 - 0.5) * middle_mu(grid) ** 2)
+
+    fits = []
+    for _ in range(300):
+        parts = 3 * model(true) + rng.normal(0, 0.4, (regions, 2, 10))
+        samples = np.vstack([parts.mean(0)[None], (parts.sum(0) - parts) / (regions - 1)])
+        fits.append(fit_dispersion(samples, np.ones(2, bool), grid, model))
+    assert {fit.too_large for fit in fits} == {refused}
+    if not refused:
+        held = [abs(fit.variance.value - true**2) < fit.variance.error for fit in fits]
+        assert np.mean(held) == pytest.approx(0.68, abs=0.08)
 
 
 def test_the_share_of_pairs_within_one_region_is_that_of_its_geometry():

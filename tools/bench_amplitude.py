@@ -2,6 +2,7 @@
 
 python tools/bench_amplitude.py --seeds 100
 python tools/bench_amplitude.py --seeds 30 --view randoms
+python tools/bench_amplitude.py --seeds 20 --dispersion 500
 """
 
 import argparse
@@ -45,13 +46,25 @@ def in_cone(position, side):
     return narrow & (distance > near) & (distance < far)
 
 
-def samples_of(field, seed, view):
+def smeared(position, km_s, period, seed):
+    """By random velocities, of `km_s` rms in a pair. A box has a `period`, and the sky has none."""
+    a = 1 / (1 + truth.REDSHIFT)
+    rms = km_s / np.sqrt(2) / (100 * a * truth.cosmology().h_over_h0(a))
+    shift = np.random.default_rng([seed, 2]).normal(0, rms, (len(position), 1))
+    if period:
+        return (position + shift * [0, 0, 1]) % period
+    return position * (1 + shift / np.linalg.norm(position, axis=1, keepdims=True))
+
+
+def samples_of(field, seed, view, dispersion=0):
     sky, rng = view != "box", np.random.default_rng([seed, 1])
     position, e = field.galaxies(seed, DISTANCE if sky else None)
     space, cells = (
         Space(sky, 0 if sky else field.side),
         Cells(sky, 8 if sky else 6, side=field.side),
     )
+    if dispersion:
+        position = smeared(position, dispersion, space.period, seed)
     randoms = [None, None]
     if sky:
         seen = in_cone(position, field.side)
@@ -77,7 +90,7 @@ def samples_of(field, seed, view):
     return Samples.of(catalog, *randoms)
 
 
-def result_of(field, seed, view, **settings):
+def result_of(field, seed, view, dispersion=0, **settings):
     """The stage's own counts and fit, without its files."""
     settings = truth.POWER | {"rp_edges": EDGES, "pi_max": 60} | settings
     position, frame = {"ra": "ra", "dec": "dec", "redshift": "z"}, "north-east"
@@ -90,7 +103,7 @@ def result_of(field, seed, view, **settings):
         "shape": {"e1": "e1", "e2": "e2", "frame": frame},
     }
     config = Config(output="-", catalog=catalog, cosmology=truth.COSMOLOGY, measure=settings)
-    measurement = Measurement.prepare(config, samples_of(field, seed, view), World())
+    measurement = Measurement.prepare(config, samples_of(field, seed, view, dispersion), World())
     counter = measurement.counter()
     counts = counter.zeros()
     for task in counter.tasks():
@@ -109,6 +122,8 @@ def describe(field, results):
             f"truth; scatter {scatter:.3f}, mean error {error.mean():.3f}; "
             f"the interval holds it {np.mean(abs(value - true) < error):.0%} of the time"
         )
+    km_s = [fit["pair_dispersion_km_s"] for fit in fits]
+    print(f"dispersion {np.mean(km_s):.0f} km/s; scatter {np.std(km_s, ddof=1):.0f}")
     print(f"p < 0.05 in {np.mean([fit['p_value'] < 0.05 for fit in fits]):.0%}")
     for curve in results[0].measured.curves:
         samples = [each.measured.curves[curve] for each in results]
@@ -123,10 +138,13 @@ def main():
     parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--view", choices=VIEWS, default="box")
     parser.add_argument("--shape-noise", type=float, default=truth.Field.shape_noise)
+    parser.add_argument("--dispersion", type=float, default=0, help="in km/s, within a pair")
     arguments = parser.parse_args()
     field = truth.Field(shape_noise=arguments.shape_noise)
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    describe(field, [result_of(field, seed, arguments.view) for seed in seeds])
+    describe(
+        field, [result_of(field, seed, arguments.view, arguments.dispersion) for seed in seeds]
+    )
 
 
 if __name__ == "__main__":

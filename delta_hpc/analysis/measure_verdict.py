@@ -3,7 +3,7 @@
 from typing import Any
 
 from delta_hpc.constants import scientific
-from delta_hpc.measure.stored import ALL, TYPICAL_DISPERSION_KM_S, Fits, Statistic
+from delta_hpc.measure.stored import ALL, Fits, Statistic
 
 UNLIKELY = scientific(0.001)  # a chi-squared with a smaller chance gets a warning
 # A stand-in that leaves less than this share of w_g+ gets one too: the rest is restored on the
@@ -45,7 +45,7 @@ def warnings(fits: Fits) -> list[str]:
         found.append(
             f"The model does not fit (chi-squared {chi2_text(poor)} degrees of freedom), so the "
             "bias and A_IA may be off by more than their errors. Start measure.fit_range at a "
-            "larger separation, and check measure.pair_dispersion_km_s and the cosmology."
+            "larger separation, and check the cosmology."
         )
     elif poorly := [name for name, each in fits.bins.items() if _is_unlikely(each)]:
         found.append(f"The model of A_IA does not fit in {len(poorly)} bin(s): {_listed(poorly)}.")
@@ -86,10 +86,9 @@ def result_lines(fits: Fits) -> list[str]:
             f"From {low:g} to {high:g} Mpc/h, the galaxies' bias is {with_error(fit, 'bias')}"
             f"{'' if fit['a_ia_w_g+'] is None else also}."
         )
-    if fit["a_ia_with_velocities"] is not None:
+    if fit["a_ia"] is not None and (error := fit["pair_dispersion_km_s_error"]) is not None:
         lines.append(
-            f"The model has no random velocities. With {TYPICAL_DISPERSION_KM_S} km/s in each "
-            f"pair, A_IA would be {fit['a_ia_with_velocities']:.2f}: give your sample's value "
-            "as measure.pair_dispersion_km_s."
+            f"The fit allows for random velocities of {fit['pair_dispersion_km_s']:.0f} ± "
+            f"{error:.0f} km/s in each pair, which it finds from the pairs' counts."
         )
     return lines

@@ -23,6 +23,7 @@ class Measured:
     """Each curve is [1 + regions, rings]: its value, and then that without each region."""
 
     curves: dict[Curve, np.ndarray]
+    wedges: np.ndarray  # [1 + regions, rings, MU_STEPS]: xi of the shapes' pairs, as mere counts
     shapes: int
     regions: int  # that hold some of the shapes
     distance: float  # the mean of the pairs, in Mpc/h
@@ -133,6 +134,7 @@ def estimate(counts: Counts, bins: list[int], counter: Counter) -> Measured | No
         curves[shapes, Statistic.XI_22] = projector.xi_22(plus, xi[Term.EXCESS])
     return Measured(
         curves,
+        wedges=projector.wedges(xi[Term.EXCESS], xi[Term.EXCESS]),
         shapes=int(totals[Total.POINTS]),
         regions=int(np.count_nonzero(by_region[:, Total.POINTS])),
         distance=distance,

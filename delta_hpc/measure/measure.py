@@ -123,7 +123,7 @@ class Measurement:
             "bins": {name: density(weights) for name, weights in shapes.items()},
         }
 
-    def _about(self, counts: Counts) -> dict[str, Any]:
+    def _about(self, counts: Counts, of_all: Result) -> dict[str, Any]:
         settings, catalogs = self.settings, self.config.galaxy_catalogs.values()
         return {
             "selection": self.samples.selection,
@@ -137,14 +137,15 @@ class Measurement:
             "redshift_space": self.grid.sky
             if settings.redshift_space is None
             else settings.redshift_space,
-            "pair_dispersion_km_s": settings.pair_dispersion_km_s or 0.0,
+            "pair_dispersion_km_s": of_all.fit["pair_dispersion_km_s"] or 0.0,
             "n_of_z": self._n_of_z(counts),
         }
 
     def write(self, counter: Counter, folder: Path) -> None:
         """Every file of the stage, from the tasks' files in `folder`, which then go."""
         counts = tasks.add_up(counter, folder)
-        results, about = self.results(counter, counts), self._about(counts)
+        results = self.results(counter, counts)
+        about = self._about(counts, results[0])
         export.write_tables(folder, results, self.grid.edges)
         export.write_sacc(folder, results, about)
         MEASUREMENTS_FORMAT.write(folder / FITS, {each.name: each.fit for each in results})

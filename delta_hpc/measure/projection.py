@@ -28,7 +28,7 @@ def centres(edges: np.ndarray) -> np.ndarray:
     return np.sqrt(edges[:-1] * edges[1:])
 
 
-def _middle_mu(grid: PairGrid) -> np.ndarray:
+def middle_mu(grid: PairGrid) -> np.ndarray:
     return grid.mu_edges[1:] - 0.5 / MU_STEPS
 
 
@@ -77,7 +77,7 @@ class Projector:
     def _in_spheres(self, of_rings: np.ndarray) -> np.ndarray:
         """[..., rings, MU_STEPS]: a function of r_p, at each cell of the spheres."""
         log_r = np.log(centres(self.grid.edges))
-        log_r_p = log_r[:, None] + np.log1p(-(_middle_mu(self.grid) ** 2)) / 2
+        log_r_p = log_r[:, None] + np.log1p(-(middle_mu(self.grid) ** 2)) / 2
         # An innermost ring with too few pairs takes the value of the next, as smaller r_p do.
         known = np.isfinite(of_rings).reshape(-1, len(log_r)).all(axis=0)
         if not known.any():
@@ -101,7 +101,11 @@ class Projector:
         """The integral over Pi."""
         return self._step * self._restored(xi, of_counts, spheres=False).sum(axis=-1)
 
+    def wedges(self, xi: np.ndarray, of_counts: np.ndarray | None = None) -> np.ndarray:
+        """[..., rings, MU_STEPS]: xi itself, against r and mu."""
+        return self._restored(xi, of_counts, spheres=True)
+
     def xi_22(self, xi: np.ndarray, of_counts: np.ndarray | None = None) -> np.ndarray:
         """The coefficient of the associated Legendre function L_22 = 3 (1 - mu²)."""
-        legendre = 3 * (1 - _middle_mu(self.grid) ** 2)
-        return _NORM_22 * 2 / MU_STEPS * self._restored(xi, of_counts, spheres=True) @ legendre
+        legendre = 3 * (1 - middle_mu(self.grid) ** 2)
+        return _NORM_22 * 2 / MU_STEPS * self.wedges(xi, of_counts) @ legendre

@@ -2,24 +2,28 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from delta_hpc.config import Measure
 from delta_hpc.constants import scientific
+from delta_hpc.measure.dispersion import TRIED_KM_S, Dispersion, fit_dispersion
 from delta_hpc.measure.estimators import Measured
-from delta_hpc.measure.fit import Points, Unfit, fit_amplitude, fit_bias
-from delta_hpc.measure.power import Parameters, matter
+from delta_hpc.measure.fit import Estimate, Points, Unfit, fit_amplitude, fit_bias
+from delta_hpc.measure.power import Matter, Parameters, matter
 from delta_hpc.measure.scales import fitted_rings
-from delta_hpc.measure.stored import CLUSTERING, TYPICAL_DISPERSION_KM_S, Curve, Shapes, Statistic
-from delta_hpc.measure.theory import WAVENUMBERS, Model, nla_model
+from delta_hpc.measure.stored import CLUSTERING, Curve, Shapes, Statistic
+from delta_hpc.measure.theory import WAVENUMBERS, Model, clustering_in_wedges, nla_model
 
 # A_IA is a ratio to the bias. Its error means little unless the bias is so many errors above 0.
 BIAS_SIGMA = scientific(3.0)
+_NUDGE = 100.0**2  # in (km/s)²: the step that shows how A_IA follows the dispersion
 _FITTED = [
     *("a_ia", "a_ia_error", "bias", "bias_error", "chi2", "dof", "p_value", "hartlap"),
-    *("a_ia_w_g+", "a_ia_w_g+_error", "a_ia_with_velocities", "w_gg_sigma"),
+    *("a_ia_w_g+", "a_ia_w_g+_error", "w_gg_sigma"),
+    *("pair_dispersion_km_s", "pair_dispersion_km_s_error"),
     *("goodness", "redshift", "shape_response", "why_no_a_ia"),
 ]
 MULTIPOLE: Curve = Shapes.OBSERVED, Statistic.XI_22
@@ -53,14 +57,24 @@ class Fitter:
         samples = np.concatenate([measured.curves[curve] for curve in curves], axis=1)
         return Points(samples, np.tile(wanted, len(curves)), measured.regions)
 
-    def _model(self, measured: Measured, redshift: float, dispersion_km_s: float) -> Model:
+    def _model(self, measured: Measured, power: Matter, dispersion_km_s: float) -> Model:
         return nla_model(
-            matter(self.parameters, redshift, WAVENUMBERS),
+            power,
             measured.of_shapes,
             measured.of_galaxies,
             self.settings.redshift_space is not False,
             dispersion_km_s,
         )
+
+    def _dispersion(self, measured: Measured, power: Matter, bias: Estimate) -> Dispersion | None:
+        """None where it is given, where positions are real, or where the data cannot tell."""
+        settings, grid = self.settings, measured.of_shapes.grid
+        if settings.pair_dispersion_km_s is not None or settings.redshift_space is False:
+            return None
+        if bias.value < BIAS_SIGMA * bias.error:
+            return None
+        model = partial(clustering_in_wedges, power, measured.of_shapes, bias.value)
+        return fit_dispersion(measured.wedges, fitted_rings(settings, grid.edges), grid, model)
 
     def _fit(self, result: Result, measured: Measured, redshift: float | None) -> None:
         """Fills in as much as the data allow."""
@@ -73,7 +87,14 @@ class Fitter:
         if redshift is None:
             raise Unfit("a box needs measure.redshift and measure.redshift_space")
         w_gg = self._points(measured, CLUSTERING)
-        model = self._model(measured, redshift, settings.pair_dispersion_km_s or 0)
+        power = matter(self.parameters, redshift, WAVENUMBERS)
+        km_s = settings.pair_dispersion_km_s or 0.0
+        model = self._model(measured, power, km_s)
+        # w_gg hardly feels the dispersion, so a first bias can do without it.
+        if dispersion := self._dispersion(measured, power, fit_bias(w_gg, model)):
+            km_s, fit["pair_dispersion_km_s_error"] = dispersion.km_s, dispersion.error_km_s
+            model = self._model(measured, power, km_s)
+        fit["pair_dispersion_km_s"] = km_s
 
         def record(curve: Curve, points: Points, expected: np.ndarray) -> None:
             result.models[curve], result.fitted[curve] = expected, points.used
@@ -86,17 +107,21 @@ class Fitter:
             raise Unfit(self.why_no_shear)
         if bias.value < BIAS_SIGMA * bias.error:
             raise Unfit(f"the bias is too uncertain, at {bias.value:.2f} ± {bias.error:.2f}")
+        if dispersion and dispersion.too_large:
+            raise Unfit(
+                f"pairs are smeared along the line of sight by over {TRIED_KM_S[-1]:g} km/s, "
+                "as they are by photometric redshifts"
+            )
+        wider = self._model(measured, power, np.sqrt(km_s**2 + _NUDGE)) if dispersion else model
         for key, curve in ("a_ia", MULTIPOLE), ("a_ia_w_g+", PROJECTED):
             points = self._points(measured, curve)
             amplitude = fit_amplitude(points, model, curve[1], bias)
+            if dispersion:
+                change = fit_amplitude(points, wider, curve[1], bias).value - amplitude.value
+                more = change / _NUDGE * dispersion.variance.deviations
+                amplitude = Estimate(amplitude.value, amplitude.deviations + more)
             fit |= {key: amplitude.value, f"{key}_error": amplitude.error}
             record(curve, points, amplitude.value * model.at(curve[1], bias.value))
-        if settings.pair_dispersion_km_s is None and settings.redshift_space is not False:
-            smeared = self._model(measured, redshift, TYPICAL_DISPERSION_KM_S)
-            points = self._points(measured, MULTIPOLE)
-            fit["a_ia_with_velocities"] = fit_amplitude(
-                points, smeared, Statistic.XI_22, bias
-            ).value
         both = np.append(result.models[CLUSTERING], result.models[MULTIPOLE])
         fit |= self._points(measured, CLUSTERING, MULTIPOLE).goodness(both, 2)
 

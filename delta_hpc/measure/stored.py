@@ -4,7 +4,6 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from delta_hpc.constants import scientific
 from delta_hpc.formats import VERSION_KEY, Content, Format
 
 MEASUREMENTS_FORMAT = Format()  # of every file here
@@ -18,8 +17,6 @@ MOST_DENSE_VALUES = 4096
 TASKS = "counts"  # a folder, only while the stage runs
 TASK_FILES = "task-*.safetensors"
 ALL = "all"  # the bin of every galaxy
-# Where the config gives no random velocities, `a_ia_with_velocities` shows what these would do.
-TYPICAL_DISPERSION_KM_S = scientific(400)
 
 
 class Shapes(StrEnum):

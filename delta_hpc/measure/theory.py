@@ -155,3 +155,12 @@ def nla_model(
             Statistic.XI_22: of_shapes.xi_22(plus),
         }
     )
+
+
+def clustering_in_wedges(
+    matter: Matter, projector: Projector, bias: float, dispersion_km_s: float
+) -> np.ndarray:
+    """[rings, MU_STEPS]: xi_gg in redshift space."""
+    kaiser = _Kaiser(matter.power, matter.growth_rate)
+    xi = _as_measured(kaiser.gg, dispersion_km_s * matter.mpc_per_km_s, projector)
+    return projector.wedges(bias ** np.arange(len(xi)) @ xi)
