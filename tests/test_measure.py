@@ -287,6 +287,25 @@ def test_the_verdict_leads_with_the_amplitude_and_the_report_draws_it(sky):
     assert "The model does not fit" in measure_verdict.warnings(fits_of(sky))[0]
 
 
+def test_the_range_that_is_quoted_is_that_of_the_bins_that_were_fitted(again):
+    config = changed(again, measure={"rp_edges": [4, 8, 16], "pi_max": 40, "fit_range": [6, 60]})
+    pipeline.measure(config)
+    assert fits_of(config).about["fit_range"] == [8, 16]
+    assert "From 8 to 16 Mpc/h" in summarise(config, "measure")
+
+
+def test_the_headline_says_when_its_model_does_not_fit(sky):
+    fits = fits_of(sky)
+    assert "does not fit" in measure_verdict.headline(fits)
+    fits.bins["all"] |= {"p_value": 0.5, "goodness": {}}
+    assert "does not fit" not in measure_verdict.headline(fits)
+    # A bin is judged as all galaxies are: one of its curves can fail where the two together pass.
+    for fit in fits.bins.values():
+        fit |= {"p_value": 0.5, "goodness": {}}
+    fits.bins["group blue"]["goodness"] = {"xi_22": {"p_value": 1e-4}}
+    assert "does not fit in 1 bin(s): group blue" in " ".join(measure_verdict.warnings(fits))
+
+
 def test_ranks_and_interruptions_change_no_digit(again, tmp_path, monkeypatch):
     def results():
         folder = again.output / "measurements"

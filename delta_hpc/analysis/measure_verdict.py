@@ -26,6 +26,12 @@ def _is_unlikely(goodness: dict[str, Any] | None) -> bool:
     return bool(goodness and goodness["p_value"] is not None and goodness["p_value"] < UNLIKELY)
 
 
+def _failed_test(fit: dict[str, Any]) -> dict[str, Any] | None:
+    goodness = fit["goodness"] or {}
+    tests = fit, goodness.get(Statistic.W_GG), goodness.get(Statistic.XI_22)
+    return next(filter(_is_unlikely, tests), None)
+
+
 def _listed(names: list[str]) -> str:
     return "; ".join([name[:120] for name in names[:4]] + (["..."] if names[4:] else []))
 
@@ -34,20 +40,20 @@ def headline(fits: Fits) -> str | None:
     fit = fits.bins[ALL]
     if fit["a_ia"] is None:
         return None
-    return f"A_IA = {with_error(fit, 'a_ia')} at redshift {fit['redshift']:.2f}."
+    doubt = ", from a model that does not fit" if _failed_test(fit) else ""
+    return f"A_IA = {with_error(fit, 'a_ia')} at redshift {fit['redshift']:.2f}{doubt}."
 
 
 def warnings(fits: Fits) -> list[str]:
     found, fit = [], fits.bins[ALL]
     goodness = fit["goodness"] or {}
-    tests = fit, goodness.get(Statistic.W_GG), goodness.get(Statistic.XI_22)
-    if poor := next(filter(_is_unlikely, tests), None):
+    if poor := _failed_test(fit):
         found.append(
             f"The model does not fit (chi-squared {chi2_text(poor)} degrees of freedom), so the "
             "bias and A_IA may be off by more than their errors. Start measure.fit_range at a "
             "larger separation, and check the cosmology."
         )
-    elif poorly := [name for name, each in fits.bins.items() if _is_unlikely(each)]:
+    elif poorly := [name for name, each in fits.bins.items() if _failed_test(each)]:
         found.append(f"The model of A_IA does not fit in {len(poorly)} bin(s): {_listed(poorly)}.")
     fitted = {name: each for name, each in fits.bins.items() if each["bias"] is not None}
     if flat := [name for name, each in fitted.items() if each["w_gg_sigma"] < CLUSTERED_SIGMA]:

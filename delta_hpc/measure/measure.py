@@ -130,7 +130,7 @@ class Measurement:
             "stand_ins": sum(each.position.sky and not each.randoms for each in catalogs),
             "rp_edges": self.grid.edges.tolist(),
             "pi_max": self.grid.pi_max,
-            "fit_range": settings.fit_range or scales.FIT_RANGE,
+            "fit_range": scales.fitted_range(settings, self.grid.edges),
             "regions": counts.shape_totals.shape[1],
             "cosmology": asdict(Parameters.of(self.config)),
             "c1_rho_crit": C1_RHO_CRIT,

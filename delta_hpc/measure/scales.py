@@ -56,3 +56,9 @@ def fitted_rings(settings: Measure, edges: np.ndarray) -> np.ndarray:
     """[rings]: whether each lies wholly within the range of the fit."""
     low, high = settings.fit_range or FIT_RANGE
     return (edges[:-1] >= low * (1 - _ROUNDING)) & (edges[1:] <= high * (1 + _ROUNDING))
+
+
+def fitted_range(settings: Measure, edges: np.ndarray) -> list[float] | None:
+    """From the first fitted ring to the last, which may be far less than was asked for."""
+    rings = np.flatnonzero(fitted_rings(settings, edges))
+    return edges[[rings[0], rings[-1] + 1]].tolist() if len(rings) else None
