@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import zarr
 from support import (
@@ -23,6 +24,7 @@ from delta_hpc.analysis import verdict
 from delta_hpc.analysis.report import write_report
 from delta_hpc.analysis.stored import EVALUATION_FORMAT
 from delta_hpc.data.schema import STORE_FORMAT
+from delta_hpc.measure.stored import Fits
 from delta_hpc.models.trained import MODELS_FORMAT
 from delta_hpc.predict.about import PREDICTIONS_FORMAT, About
 from delta_hpc.workflow.records import RECORD_FORMAT
@@ -66,6 +68,20 @@ def test_stored_stores_open_here_and_in_zarr(stored):
         for name, values in whole(run.store(stage)).items():
             np.testing.assert_array_equal(values, group[name][...])
     assert sorted(whole(run.store("ingest"))["id"]) == sorted(f"g{i}" for i in range(60))
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:], ids=lambda path: path.name)
+def test_stored_measurements_open_and_are_what_this_release_measures(version, tmp_path):
+    folder = shutil.copytree(version, tmp_path / "copy")
+    config = load_config(folder / "equivariant.yaml")
+    measured = config.output / "measurements"
+    assert Fits.read(measured).bins["all"]["shapes"] == 60
+    before = pq.read_table(measured / "correlations.parquet")["value"].to_numpy()
+    shutil.rmtree(measured)
+    pipeline.measure(config)
+    after = pq.read_table(measured / "correlations.parquet")["value"].to_numpy()
+    assert np.isfinite(before).any()
+    np.testing.assert_allclose(after, before, rtol=1e-3, atol=1e-4)
 
 
 def test_a_stored_checkpoint_resumes(stored):

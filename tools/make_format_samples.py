@@ -26,6 +26,7 @@ catalog:
   properties: [colour]
 model: {{kind: {kind}}}
 train: {{steps: 6}}
+measure: {{rp_edges: [1, 4, 16], pi_max: 10}}
 compute: {{device: cpu}}
 """
 
@@ -40,6 +41,11 @@ if __name__ == "__main__":
         config = load_config(folder / f"{kind}.yaml")
         pipeline.train(config)
         pipeline.predict(config)
+    pipeline.measure(load_config(folder / "equivariant.yaml"))
+    for name in "evaluation", "figures":  # they are large, and are made again from the rest
+        shutil.rmtree(folder / "equivariant" / name, ignore_errors=True)
+    for name in "metrics.json", "report.html":
+        (folder / "equivariant" / name).unlink(missing_ok=True)
 
     def stopping(trainer, step=Trainer.step):
         if trainer.schedule.step == 2:

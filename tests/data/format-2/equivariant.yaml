@@ -7,4 +7,5 @@ catalog:
   properties: [colour]
 model: {kind: equivariant}
 train: {steps: 6}
+measure: {rp_edges: [1, 4, 16], pi_max: 10}
 compute: {device: cpu}
