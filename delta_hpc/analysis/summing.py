@@ -241,7 +241,8 @@ class Summer:
         return sums.Radial(
             counter.shapes(weight, e),
             counter.products(toward, weight, e),
-            *counter.by_region(with_tracers, weight * (selection**2).sum(axis=0)),
+            predicted=next(counter.by_region(with_tracers)),
+            selection_power=next(counter.by_region(weight * (selection**2).sum(axis=0))),
             selection_ia=with_selection(e_ia),
             selection_untouched=None if untouched is None else with_selection(untouched[:, sample]),
         )
