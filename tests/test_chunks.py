@@ -29,6 +29,7 @@ from delta_hpc.mocks.box import make_box
 from delta_hpc.mocks.settings import Box
 from delta_hpc.models import von_mises
 from delta_hpc.models.interface import Step
+from delta_hpc.models.shape_steps import SHAPE_EDGES
 from delta_hpc.ops.plain import PlainOps
 from delta_hpc.training.backend import choose_ops, randomise
 from delta_hpc.training.budget import Budget
@@ -75,7 +76,9 @@ def test_a_step_across_chunks_has_the_gradient_of_one_plain_tile(chunked, refere
 
     plain = plain.double()
     e = torch.tensor(arrays["e"].T).double()
-    losses = von_mises.loss(plain(plain.prepare(tile())) + plain.constant, e / e.norm(dim=0))
+    gain = plain.gains[np.digitize(e.norm(dim=0), SHAPE_EDGES)]
+    eta = gain * (plain(plain.prepare(tile())) + plain.constant)
+    losses = von_mises.loss(eta, e / e.norm(dim=0))
     training, validation = (losses[np.isin(arrays["cell"], cells)] for cells in split[:2])
     training.mean().backward()
     expected = torch.cat([parameter.grad.flatten() for parameter in plain.parameters()])

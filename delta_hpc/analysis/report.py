@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Iterator
 from itertools import chain
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,9 @@ def write_report(
         for name, figure in drawn:
             figure.savefig(folder / f"{name}.png", dpi=DOTS_PER_INCH)
             figure.set_layout_engine("none")  # it is laid out now
-            figure.savefig(folder / f"{name}.pdf", dpi=2 * DOTS_PER_INCH)
+            # Matplotlib would turn a full disk into an error about compression.
+            figure.savefig(pdf := BytesIO(), format="pdf", dpi=2 * DOTS_PER_INCH)
+            (folder / f"{name}.pdf").write_bytes(pdf.getvalue())
             encoded = base64.b64encode((folder / f"{name}.png").read_bytes()).decode()
             images[name] = {"data": encoded, "width_px": round(90 * figure.get_figwidth())}
     environment = Environment(
