@@ -2,8 +2,8 @@
 
 import base64
 from collections.abc import Iterator
-from itertools import chain
 from io import BytesIO
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
